@@ -1,0 +1,40 @@
+"""Beat's ticks for slot processors.
+
+They ride on the scheduler's own ``tick`` and are not schedule entries. So they work with any scheduler,
+go out as soon as beat starts, and leave nothing in its database when a processor is removed.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+from .slots import SlotProcessor, processors_of
+
+logger = logging.getLogger(__name__)
+
+
+def _send_tick(processor: SlotProcessor) -> None:
+    try:
+        processor.apply_async()
+    except Exception as error:
+        logger.error("Cannot send a tick to the slot processor %s: %r", processor.name, error)
+
+
+def drive_slot_processors(sender: Any, **_: object) -> None:
+    due = dict.fromkeys(processors_of(sender.app).values(), 0.0)
+    if not due:
+        return
+    scheduler = sender.scheduler
+    own_tick = scheduler.tick
+
+    def tick(*args: Any, **options: Any) -> float:
+        pause = own_tick(*args, **options)
+        for processor, at in due.items():
+            if at <= time.monotonic():
+                due[processor] = time.monotonic() + processor.tick_interval
+                _send_tick(processor)
+        return float(min(pause or 0, max(min(due.values()) - time.monotonic(), 0)))
+
+    scheduler.tick = tick

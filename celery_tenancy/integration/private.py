@@ -1,0 +1,114 @@
+"""Every touch of a private part of Celery, kombu or billiard. ``tests/test_private.py`` pins each one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from celery import canvas
+
+#: The class behind ``chain(...)`` and ``a | b``.
+Chain: Any = canvas._chain  # type: ignore[attr-defined]
+
+
+def registered_task(app: Any, name: str) -> Any:
+    """Unlike ``app.tasks``, this does not finalize the app."""
+    return app._tasks.get(name)
+
+
+def configuration_items(app: Any, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """The wanted settings in order of precedence, without the app's namespace."""
+    conf = app.conf
+    conf.get("broker_url")  # loads a configuration that is still pending
+    conf = app._conf.data if hasattr(type(app._conf), "data") else app._conf
+    namespace = (conf.prefix or "").lower()
+    for mapping in conf.maps:
+        for key in list(mapping):
+            name = key[len(namespace) :] if str(key).lower().startswith(namespace) else None
+            if name and wanted(name):
+                yield name, mapping[key]
+
+
+def redis_pool(connection: Any) -> Any:
+    """The pool that kombu would use, with its TLS, Sentinel and credential options, made without connecting."""
+    channel = object.__new__(connection.transport.Channel)
+    channel.connection = connection.transport
+    for option in set(channel.from_transport_options) & set(connection.transport_options):
+        setattr(channel, option, connection.transport_options[option])
+    return channel._get_pool()
+
+
+def library_errors(connection: Any) -> Any:
+    """A context in which the transport's errors become kombu's ``OperationalError``."""
+    return connection._reraise_as_library_errors()
+
+
+def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
+    backend._call_task_errbacks(request, error, None)
+
+
+def forget_payload(message: Any) -> None:
+    message._decoded_cache = None
+
+
+def pool_size(pool: Any) -> int:
+    # On Celery 5.6 a green pool's num_processes is the number in use.
+    return int(pool._pool.size if pool.is_green else pool.num_processes)
+
+
+def child_pids(pool: Any) -> list[int]:
+    if pool.is_green:
+        return []
+    return [process.pid for process in list(getattr(pool._pool, "_pool", ()))]
+
+
+def remember_job(request: Any, job: Any) -> None:
+    """``Request.terminate`` reaches the pool's job through this."""
+    request._apply_result = None if job is None else weakref.ref(job)
+
+
+def on_revoked_announcement(request_class: Any, replacement: Callable[[Any, bool, Any], None]) -> Any:
+    """A subclass that leaves announcing a revoke to us, so that it comes once the task has stopped."""
+
+    def announce(request: Any, _reason: str, terminated: bool, signum: Any, _expired: bool) -> None:
+        request._already_revoked = True
+        replacement(request, terminated, signum)
+
+    return type(request_class.__name__, (request_class,), {"_announce_revoked": announce})
+
+
+def was_cancelled(request: Any) -> bool:
+    """Whether the worker stopped it, for a cold shutdown or a lost connection."""
+    return bool(request._already_cancelled)
+
+
+@contextmanager
+def sparing_written_jobs(jobs: Iterable[Any]) -> Iterator[list[Any]]:
+    """``pool.flush()`` forgets each job that no child has accepted, even one that a child is about to run.
+
+    This keeps those that a child already has. It yields the others, which will never run.
+    """
+    pending = [job for job in jobs if not getattr(job, "_accepted", True)]
+    written = [job for job in pending if job._write_to is not None]
+    for job in written:
+        job._accepted = True
+    yield [job for job in pending if job._write_to is None]
+    for job in written:
+        job._accepted = job._worker_pid is not None
+
+
+def when_job_exits(job: Any, callback: Callable[[Any], None]) -> None:
+    """The threads and gevent pools call nothing back if Celery's tracer raises."""
+    if hasattr(job, "f"):
+        job.f.add_done_callback(callback)
+    elif hasattr(job, "link"):
+        job.link(callback)
+
+
+def gate_prefetch(consumer: Any, has_room: Callable[[], bool]) -> None:
+    """Replaces the test of ``worker_disable_prefetch``, which shuts the broker out while our tasks fill the pool."""
+    qos = consumer.task_consumer.channel.qos
+    if "can_consume" in vars(qos):
+        qos.can_consume = lambda: has_room() and type(qos).can_consume(qos)

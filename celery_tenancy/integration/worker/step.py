@@ -1,0 +1,99 @@
+"""The boot step that joins the package to ``celery worker``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from celery import bootsteps, signals
+
+from .. import private
+from ..hooks import wrap
+from . import listeners
+from .node import Node
+from .runs import Launcher
+
+
+def strategy(task: Any, _app: Any, consumer: Any, **_: object) -> Callable[..., None]:
+    node: Node = consumer.tenancy_node
+    node.launchers[task.name] = Launcher(node, task)
+    return node.on_message
+
+
+def _before(first: Callable[[], None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def make(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **options: Any) -> Any:
+            first()
+            return original(*args, **options)
+
+        return wrapper
+
+    return make
+
+
+class TenancyStep(bootsteps.StartStopStep):
+    name = "Tenancy"
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        super().__init__(consumer, **options)
+        node = self.node = consumer.tenancy_node = Node(consumer)
+        consumer.on_task_request = node.dispatcher.offer
+        listeners.wrap_control_commands()
+        signals.worker_shutting_down.connect(node.begin_shutdown)
+        # In a soft shutdown, that signal comes only after the wait.
+        wrap(consumer.controller, "wait_for_soft_shutdown", _before(node.begin_shutdown))
+        # A worker can also be stopped without a signal.
+        wrap(consumer.controller, "signal_consumer_close", _before(node.begin_shutdown))
+        for name in ("add_task_queue", "cancel_task_queue"):
+            wrap(consumer, name, self._following_queues)
+        self._flush_is_wrapped = False
+
+    def _following_queues(self, original: Callable[..., None]) -> Callable[..., None]:
+        def change_queues(*args: Any, **options: Any) -> None:
+            original(*args, **options)
+            self.node.follow_queues()
+
+        return change_queues
+
+    def _sparing_started_tasks(self, original: Callable[[], None]) -> Callable[[], None]:
+        def flush() -> None:
+            busy = dict(self.node.dispatcher.busy)
+            with private.sparing_written_jobs(busy.values()) as dropped:
+                original()
+            for request, job in busy.items():
+                if job in dropped and hasattr(request, "tenancy_run"):
+                    request.tenancy_run.stop("returned")
+                elif job in dropped:
+                    self.node.dispatcher.release(request)
+
+        return flush
+
+    def start(self, consumer: Any) -> None:
+        node = self.node
+        if consumer.pool.flush and not self._flush_is_wrapped:
+            self._flush_is_wrapped = True
+            wrap(consumer.pool, "flush", self._sparing_started_tasks)
+        if consumer.app.conf.worker_disable_prefetch:
+            private.gate_prefetch(consumer, node.dispatcher.has_room_for_ordinary)
+        node.intake.forget_channels()
+        node.follow_queues()
+        node.open()
+        node.dispatcher.active = not node.shutting_down
+        node.redis_source.rouse()
+
+    def register_with_event_loop(self, _consumer: Any, hub: Any) -> None:
+        self.node.dispatcher.pump.attach(hub)
+
+    def stop(self, consumer: Any) -> None:
+        node = self.node
+        node.dispatcher.active = False
+        node.dispatcher.forget_ordinary()
+        node.intake.stop()
+        node.dispatcher.call_soon(node.broker_source.give_back)
+        if consumer.hub:
+            node.dispatcher.run_calls()
+        node.dispatcher.wake()
+
+    def shutdown(self, _consumer: Any) -> None:
+        self.node.close()

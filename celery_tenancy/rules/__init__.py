@@ -1,0 +1,1 @@
+"""Layer 1: plain values and rules, with no I/O."""

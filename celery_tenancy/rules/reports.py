@@ -1,0 +1,118 @@
+"""What ``Tenancy`` reports. Times are in seconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class TaskState(str, Enum):
+    PENDING = "PENDING"
+    SCHEDULED = "SCHEDULED"
+    RUNNING = "RUNNING"
+    COMPLETED = "COMPLETED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+    SCHEDULED_FOR_RETRY = "SCHEDULED_FOR_RETRY"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class TaskStatus:
+    id: str
+    task: str
+    state: TaskState
+    tenant: str | None
+    queue: str
+    reason: str | None = None
+    limit: str | None = None
+    #: A shortened form of the group that the limit holds back.
+    group: str | None = None
+    countdown: float | None = None
+
+
+@dataclass(frozen=True)
+class Counts:
+    #: Due to start, whether ``runnable`` or ``held`` by a limit or a pause.
+    waiting: int
+    runnable: int
+    held: int
+    #: Waiting for a countdown or an eta.
+    scheduled: int
+    running: int
+
+
+@dataclass(frozen=True)
+class TenantInfo(Counts):
+    id: str
+    tier: str | None
+    weight: float
+    paused: bool
+    draining: bool
+    #: Why its oldest waiting task waits.
+    reason: str | None
+    oldest_wait: float
+    #: Worker time used lately; it fades over about a minute.
+    usage: float
+    overrides: dict[str, str | float | None]
+
+
+@dataclass(frozen=True)
+class QueueInfo(Counts):
+    name: str
+    paused: bool
+    #: The task whose failure paused it, under ``pause_on_error``.
+    paused_by: str | None
+    draining: bool
+    oldest_wait: float
+    workers: int
+    #: By tier; the empty name is for tasks that have none.
+    tiers: dict[str, Counts]
+
+
+@dataclass(frozen=True)
+class LimitInfo:
+    name: str
+    #: A shortened form of the group, if the row is for one group.
+    group: str | None
+    declared: str | None
+    override: str | None
+
+
+@dataclass(frozen=True)
+class SlotFailure:
+    index: int
+    cycle_number: int
+    tries: int
+    error: str
+
+
+@dataclass(frozen=True)
+class SlotInfo:
+    name: str
+    #: The next slot to run, of ``total``.
+    index: int
+    total: int
+    cycle_number: int
+    #: How long that slot has been due.
+    lag: float
+    #: Items in this cycle so far.
+    processed: int
+    started: bool
+    running: bool
+    paused: bool
+    finished: bool
+    retrying: list[SlotFailure]
+    failed: list[SlotFailure]
+    #: How long ago a worker last had a tick for it.
+    last_tick: float | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: "error" if work is, or can be, lost or stuck; else "warning".
+    level: str
+    problem: str
+    remedy: str

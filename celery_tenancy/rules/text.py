@@ -1,0 +1,96 @@
+"""Reading what people type, and showing what they sent."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import math
+import re
+from collections.abc import Iterable
+from datetime import timedelta
+
+from .errors import ConfigurationError
+
+Duration = float | timedelta
+
+LONGEST_DURATION = timedelta(days=3660).total_seconds()
+
+
+def plain(word: object) -> str:
+    """The form in which two spellings that differ only in case or spacing are equal."""
+    return re.sub(r"[\s_-]+", "", str(word)).casefold()
+
+
+def brief(value: object) -> str:
+    """A repr that is short enough for an error message."""
+    text = repr(value[:80] if isinstance(value, str) else value)
+    return text if len(text) <= 72 else text[:69] + "..."
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    by_plain = {plain(choice): choice for choice in choices}
+    nearest = difflib.get_close_matches(plain(word)[:100], by_plain, n=1)
+    if nearest:
+        return f"Did you mean {by_plain[nearest[0]]!r}?"
+    if not by_plain:
+        return "There are none."
+    return "The choices are " + ", ".join(map(repr, sorted(by_plain.values())[:20])) + "."
+
+
+def match(word: object, choices: Iterable[str]) -> str | None:
+    wanted = plain(word)
+    return next((choice for choice in choices if plain(choice) == wanted), None)
+
+
+def choose(what: str, word: object, choices: Iterable[str], error: type[Exception] = ConfigurationError) -> str:
+    """The choice that ``word`` spells, or an error that names the nearest one."""
+    options = list(choices)
+    found = word if isinstance(word, str) and word in options else match(word, options)
+    if found is None:
+        raise error(f"{what}: {brief(word)} is unknown. {suggestion(word, options)}")
+    return found
+
+
+def number(what: str, value: object, least: float, most: float) -> float:
+    try:
+        result = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not least <= result <= most:
+        raise ConfigurationError(f"{what} must be a number from {least:g} to {most:g}, not {brief(value)}.")
+    return result
+
+
+def whole_number(what: str, value: object, least: int = 1) -> int:
+    result = number(what, value, least, 1e12)
+    if not result.is_integer():
+        raise ConfigurationError(f"{what} must be a whole number, not {brief(value)}.")
+    return int(result)
+
+
+def seconds(what: str, value: object, least: float = 0) -> float:
+    amount = value.total_seconds() if isinstance(value, timedelta) else value
+    return number(f"{what} (seconds, or a timedelta)", amount, least, LONGEST_DURATION)
+
+
+def flag(what: str, value: object) -> bool:
+    return choose(what, value, ["true", "yes", "on", "1", "false", "no", "off", "0"]) in ("true", "yes", "on", "1")
+
+
+def printable(text: object) -> str:
+    """Text with its control characters spelt out, so that it cannot steer a terminal or forge a log line."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in str(text))
+
+
+def shorten(secret: str) -> str:
+    """Enough of a group's key to recognise it, and too little to use it."""
+    visible = min(len(secret) // 4, 4)
+    return f"{printable(secret[:visible])}…{hashlib.sha256(secret.encode()).hexdigest()[:6]}"
+
+
+def span(duration: float) -> str:
+    """Seconds, in the unit that a person would say."""
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if duration >= 2 * length:
+            return f"{duration / length:.0f} {unit}"
+    return f"{duration:.0f} s" if duration >= 10 else f"{duration:.1f} s"

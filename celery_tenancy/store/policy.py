@@ -1,0 +1,92 @@
+"""Settings and limits in the form that the scripts read."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..rules.errors import ConfigurationError
+from ..rules.plans import Plan
+from ..rules.rates import Rate, Window
+from ..rules.settings import Settings
+from .link import pack
+
+
+def stored(value: object) -> Any:
+    if not isinstance(value, Rate):
+        return value
+    periods = [(window.limit, round(window.seconds * 1000, 3)) for window in value.windows]
+    # A window's state goes by its algorithm and period, so it outlasts a change of its limit.
+    windows = [(limit, period, f"{value.algorithm}{period:.0f}") for limit, period in periods]
+    rate = {"algorithm": value.algorithm, "windows": windows}
+    return {**rate, "burst": value.burst} if value.algorithm == "smooth" else rate
+
+
+def loaded_rate(rate: Mapping[str, Any]) -> Rate:
+    windows = tuple(Window(int(limit), period / 1000) for limit, period, _ in rate["windows"])
+    return Rate(windows, rate["algorithm"], rate.get("burst", 1))
+
+
+def stored_allowance(allowance: Rate | int) -> dict[str, Any]:
+    return {"rate": stored(allowance)} if isinstance(allowance, Rate) else {"cap": allowance}
+
+
+def loaded_allowance(record: Mapping[str, Any]) -> Rate | int:
+    return loaded_rate(record["rate"]) if "rate" in record else int(record["cap"])
+
+
+def _record(**fields: object) -> dict[str, Any]:
+    return {name: stored(value) for name, value in fields.items() if value is not None}
+
+
+def rules_of(settings: Settings) -> dict[str, Any]:
+    return {
+        "tiers": {name: _record(**vars(tier)) for name, tier in settings.tiers.items()},
+        "default_tier": settings.default_tier or False,
+        "scheduling": settings.scheduling,
+        "status_ttl": str(round(settings.status_ttl * 1000)),
+        "status_max": settings.status_max,
+    }
+
+
+def declared_limits(plans: Iterable[Plan]) -> dict[str, Rate | int]:
+    limits: dict[str, Rate | int] = {}
+    for plan in plans:
+        for use in plan.uses:
+            if limits.setdefault(use.name, use.limit.allowance) != use.limit.allowance:
+                raise ConfigurationError(
+                    f"The limit {use.name!r} is one budget, but it is declared as {limits[use.name]}"
+                    f" and, on {plan.task}, as {use.limit.allowance}. Rate, algorithm and burst must agree."
+                )
+    return limits
+
+
+def _task_record(plan: Plan, rate: Rate | None) -> dict[str, Any]:
+    uses = [
+        _record(
+            name=use.name,
+            group=plan.grouped.index(use) + 1 if use.by else None,
+            priced=plan.priced.index(use) + 1 if use.cost else None,
+            cost=None if use.cost else use.limit.cost,
+        )
+        for use in plan.uses
+    ]
+    return _record(shape=plan.shape, rate=rate, declared=str(rate), limits=uses or None)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """All that one worker's code and settings say about limits."""
+
+    digest: str
+    text: bytes
+
+    @classmethod
+    def of(cls, settings: Settings, tasks: Mapping[Plan, Rate | None]) -> Policy:
+        entries = {f"task:{plan.task}": _task_record(plan, rate) for plan, rate in tasks.items()}
+        entries |= {f"limit:{name}": stored_allowance(limit) for name, limit in declared_limits(tasks).items()}
+        entries |= {f"queue:{name}": _record(**vars(queue)) for name, queue in settings.queues.items()}
+        text = pack({"rules": rules_of(settings), "entries": dict(sorted(entries.items()))})
+        return cls(hashlib.sha256(text).hexdigest()[:8], text)

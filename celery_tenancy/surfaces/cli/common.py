@@ -1,0 +1,119 @@
+"""What the commands share: the app, errors, exit codes, scopes and JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import click
+from kombu.exceptions import OperationalError
+from redis.exceptions import RedisError
+
+from ...integration.runtime import runtime_of
+from ...rules.errors import ConfigurationError, InvalidTask, NotFound, TenancyError
+from ...rules.rates import parse_duration
+from ...rules.text import printable
+from ..tenancy import Tenancy
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PROBLEM, BAD_INPUT, UNREACHABLE, NOT_FOUND = 1, 2, 3, 4
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: object, exit_code: int) -> None:
+        super().__init__(printable(re.sub(r"://[^/\s]*@", "://***@", str(message))))
+        self.exit_code = exit_code
+
+
+class Commands(click.Group):
+    """Turns each error that an operator can cause into one line and an exit code."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            raise Failure(error.format_message(), BAD_INPUT) from error
+        except NotFound as error:
+            raise Failure(error, NOT_FOUND) from error
+        except (ConfigurationError, InvalidTask) as error:
+            raise Failure(error, BAD_INPUT) from error
+        except (OperationalError, RedisError) as error:
+            raise Failure(error, UNREACHABLE) from error
+        except TenancyError as error:
+            raise Failure(error, PROBLEM) from error
+
+
+@click.group(cls=Commands)
+def tenancy() -> None:
+    """See and steer tenants, queues, limits and slot processors.
+
+    \b
+    Exit codes: 0 done; 1 a problem was found, or the answer was no; 2 bad input;
+    3 Redis or the broker is unreachable; 4 no such tier, queue, limit or task.
+    """
+
+
+def open_tenancy() -> Tenancy:
+    root = click.get_current_context().find_root()
+    app = root.obj.app
+    if not root.params.get("app") and not root.params.get("broker") and not runtime_of(app).in_use:
+        raise Failure("Name the Celery app: celery -A proj tenancy ...", BAD_INPUT)
+    app.loader.import_default_modules()
+    return Tenancy(app)
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+
+
+def yes_option(command: F) -> F:
+    return click.option("--yes", "-y", is_flag=True, help="Do not ask first.")(command)
+
+
+def scope_options(command: F) -> F:
+    for name, meaning in (("task", "A task's name."), ("queue", "A queue's name."), ("tenant", "A tenant's id.")):
+        command = click.option(f"--{name}", help=meaning)(command)
+    return command
+
+
+def scope_label(scope: dict[str, Any]) -> str:
+    given = [f"{kind} {name!r}" for kind, name in scope.items() if name is not None]
+    if len(given) != 1:
+        raise Failure("Name exactly one scope: --tenant, --queue or --task.", BAD_INPUT)
+    return given[0]
+
+
+def confirm(question: str, yes: bool) -> None:
+    try:
+        if yes or click.confirm(question, err=True):
+            return
+    except click.Abort:
+        click.echo(err=True)
+    raise Failure("Nothing was changed. To go ahead without being asked, add --yes.", PROBLEM)
+
+
+def answer(as_json: bool, value: Any, sentence: str = "") -> None:
+    """Prints what the Python call returned, or a sentence for people."""
+    click.echo(json.dumps(value, default=dataclasses.asdict, indent=2) if as_json else printable(sentence))
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    # rich is imported where it is used, so that other celery commands do not pay for it.
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = [*Progress.get_default_columns(), MofNCompleteColumn()]
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task(label, total=total)
+        yield lambda count: progress.advance(bar, count)
+
+
+def duration(_ctx: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    return None if text is None else parse_duration(f"--{option.name}", text)

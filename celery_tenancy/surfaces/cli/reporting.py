@@ -1,0 +1,162 @@
+"""The commands that only look."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+import click
+
+from ...rules.errors import NotFound
+from ...rules.reports import TaskStatus
+from ...rules.text import span
+from ..tenancy import Tenancy
+from .common import BAD_INPUT, PROBLEM, Failure, answer, json_option, open_tenancy, tenancy
+
+TENANTS_A_PAGE = 50
+
+
+def show(name: str, infos: Any) -> None:
+    from rich.console import Console
+
+    from . import tables
+
+    console = Console()
+    console.print(getattr(tables, name)(infos, console))
+
+
+def _overview(api: Tenancy, top: int, tenant: str | None, queue: str | None) -> dict[str, Any]:
+    return {
+        "queues": api.queues() if queue is None else [api.queue(queue)],
+        "tenants": api.tenants(top) if tenant is None else [api.tenant(tenant)],
+    }
+
+
+@tenancy.command()
+@click.option("--watch", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
+@click.option("--interval", type=click.FloatRange(min=0.1), default=1.0, help="Seconds between updates.")
+@click.option("--top", type=click.IntRange(min=1), default=10, help="How many of the busiest tenants to show.")
+@click.option("--tenant", help="Show this tenant instead of the busiest.")
+@click.option("--queue", help="Show only this queue.")
+@json_option
+def status(watch: bool, interval: float, top: int, tenant: str | None, queue: str | None, as_json: bool) -> None:
+    """What waits and why, and what runs, in each queue and for the busiest tenants."""
+    from rich.console import Console, Group
+    from rich.live import Live
+
+    from . import tables
+
+    api, console = open_tenancy(), Console()
+
+    def view() -> Group:
+        seen = _overview(api, top, tenant, queue)
+        return Group(tables.queues(seen["queues"], console), "", tables.tenants(seen["tenants"], console))
+
+    if watch and as_json:
+        raise Failure("--watch draws a table, so it cannot go with --json.", BAD_INPUT)
+    if as_json:
+        answer(True, _overview(api, top, tenant, queue))
+    elif not watch:
+        console.print(view())
+    else:
+        with contextlib.suppress(KeyboardInterrupt), Live(view(), console=console, auto_refresh=False) as live:
+            while True:
+                live.refresh() if console.is_terminal else console.print(live.renderable, "")
+                time.sleep(interval)
+                live.update(view())
+
+
+@tenancy.command()
+@json_option
+def queues(as_json: bool) -> None:
+    """Each queue's totals."""
+    infos = open_tenancy().queues()
+    answer(True, infos) if as_json else show("queues", infos)
+
+
+@tenancy.command()
+@click.option("--limit", type=click.IntRange(min=1), help=f"How many. [default: {TENANTS_A_PAGE}; all with --json]")
+@click.option("--offset", type=click.IntRange(min=0), default=0, help="How many to skip.")
+@json_option
+def tenants(limit: int | None, offset: int, as_json: bool) -> None:
+    """Tenants that have work or an operator's setting, the busiest first."""
+    if as_json:
+        answer(True, open_tenancy().tenants(limit, offset))
+        return
+    limit = limit or TENANTS_A_PAGE
+    infos = open_tenancy().tenants(limit + 1, offset)
+    show("tenants", infos[:limit])
+    if len(infos) > limit:
+        click.echo(f"There are more: add --offset {offset + limit}.")
+
+
+def _sentence(task: TaskStatus) -> str:
+    time_left = f" {span(task.countdown)}" if task.countdown else ""
+    limit = f"limit {task.limit}" + (f" (group {task.group})" if task.group else "")
+    kind, _, name = (task.limit or "").partition(":")
+    return {
+        None: {"RUNNING": "running", "COMPLETED": "completed", "FAILED": "failed"}.get(task.state, task.state.lower()),
+        "queued": f"waiting for a free worker in queue {task.queue}",
+        "countdown": f"waiting{time_left} for its {'retry' if task.state == 'SCHEDULED_FOR_RETRY' else 'countdown'}",
+        "rate-limit": f"waiting{time_left} for {limit}",
+        "concurrency": f"waiting for a free slot under {limit}",
+        "retry-after": f"waiting{time_left} after a RetryAfter" + (f" on {limit}" if task.limit else ""),
+        "paused": f"waiting because {kind} {name} is paused",
+        "no-worker": f"waiting because no worker serves it in queue {task.queue}",
+    }[task.reason]
+
+
+@tenancy.command()
+@click.argument("task_id")
+@json_option
+def why(task_id: str, as_json: bool) -> None:
+    """Where one task is, and why it waits."""
+    task = open_tenancy().status(task_id.strip())
+    if task is None:
+        raise NotFound(f"Task {task_id!r} is unknown: it was not sent, or its record has been dropped.")
+    owner = f" of tenant {task.tenant!r}" if task.tenant else ""
+    answer(as_json, task, f"{task.task}{owner} is {_sentence(task)}.")
+
+
+@tenancy.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check Redis, workers, policies and beat. Exits with 1 if it finds an error."""
+    found = open_tenancy().doctor()
+    answer(True, found) if as_json else show("findings", found)
+    if any(finding.level == "error" for finding in found):
+        raise click.exceptions.Exit(PROBLEM)
+
+
+@tenancy.command()
+@click.option("--port", type=click.IntRange(1, 65535), help="Serve on this port, instead of printing once.")
+@click.option("--address", default="127.0.0.1", show_default=True, help="The address to serve on.")
+@click.option("--tenants", type=click.IntRange(0, 1000), default=20, help="How many tenants get a label.")
+@json_option
+def metrics(port: int | None, address: str, tenants: int, as_json: bool) -> None:
+    """Prometheus metrics."""
+    try:
+        import prometheus_client
+    except ImportError as error:
+        raise Failure("Metrics need prometheus_client. Install the 'metrics' extra.", PROBLEM) from error
+    from ..metrics import TenancyCollector
+
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(TenancyCollector(open_tenancy().app, tenants))
+    if as_json:
+        samples = [sample for family in registry.collect() for sample in family.samples]
+        answer(True, [{"name": each.name, "labels": each.labels, "value": each.value} for each in samples])
+        return
+    text = prometheus_client.generate_latest(registry).decode()
+    if port is None:
+        click.echo(text, nl=False)
+        return
+    try:
+        prometheus_client.start_http_server(port, address, registry)
+    except OSError as error:
+        raise Failure(f"Cannot serve on {address}:{port}: {error}", PROBLEM) from error
+    click.echo(f"Serving metrics on http://{address}:{port}/metrics")
+    with contextlib.suppress(KeyboardInterrupt):
+        threading.Event().wait()

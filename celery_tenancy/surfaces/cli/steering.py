@@ -1,0 +1,193 @@
+"""The commands that change something."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ...rules.errors import NotFound
+from ...rules.settings import OVERRIDABLE
+from ...rules.text import plain
+from ..tenancy import Tenancy
+from .common import (
+    BAD_INPUT,
+    PROBLEM,
+    Failure,
+    answer,
+    confirm,
+    duration,
+    json_option,
+    open_tenancy,
+    progress_bar,
+    scope_label,
+    scope_options,
+    tenancy,
+    yes_option,
+)
+from .reporting import show
+
+
+def _switch(action: Callable[..., None], done: str) -> None:
+    @tenancy.command(action.__name__, help=action.__doc__)
+    @scope_options
+    @json_option
+    def command(as_json: bool, **scope: Any) -> None:
+        label = scope_label(scope)
+        answer(as_json, action(open_tenancy(), **scope), f"{done} {label}.")  # type: ignore[func-returns-value]
+
+
+_switch(Tenancy.pause, "Paused")
+_switch(Tenancy.resume, "Resumed")
+_switch(Tenancy.drain, "Draining")
+
+
+def _cancel_scope(scope: dict[str, Any], yes: bool, as_json: bool, *, running: bool) -> None:
+    label, api = scope_label(scope), open_tenancy()
+    info = api.queue(scope["queue"]) if scope["queue"] else api.tenant(scope["tenant"]) if scope["tenant"] else None
+    total = info and info.waiting + info.scheduled
+    and_running = ", and abort those that run" if running else ""
+    confirm(f"Cancel {'all' if total is None else f'the {total:,}'} waiting tasks of {label}{and_running}?", yes)
+    with progress_bar("Cancelling", total) as advance:
+        count = (api.cancel_all if running else api.clear)(**scope, progress=advance)
+    answer(as_json, count, f"Cancelled {count:,} tasks of {label}.")
+
+
+@tenancy.command()
+@scope_options
+@yes_option
+@json_option
+def clear(yes: bool, as_json: bool, **scope: Any) -> None:
+    """Cancel all that waits in a scope."""
+    _cancel_scope(scope, yes, as_json, running=False)
+
+
+@tenancy.command()
+@click.argument("task_id", required=False)
+@scope_options
+@yes_option
+@json_option
+def cancel(task_id: str | None, yes: bool, as_json: bool, **scope: Any) -> None:
+    """Cancel one task, or all that waits and runs in a scope."""
+    if (task_id is None) == all(name is None for name in scope.values()):
+        raise Failure("Name a task's id, or one scope: --tenant, --queue or --task.", BAD_INPUT)
+    if task_id is None:
+        _cancel_scope(scope, yes, as_json, running=True)
+        return
+    api, task_id = open_tenancy(), task_id.strip()
+    status = api.status(task_id)
+    if status is None:
+        raise NotFound(f"Task {task_id!r} is unknown.")
+    if not api.cancel(task_id):
+        raise Failure(f"Task {task_id!r} has already ended.", PROBLEM)
+    answer(as_json, True, f"Cancelled {status.task}[{task_id}].")
+
+
+def _tenant_and_rest(tenant: str | None, words: tuple[str, ...], count: int, usage: str) -> tuple[str, ...]:
+    """The tenant may come first, or as --tenant like any other scope."""
+    given = words if tenant is None else (tenant, *words)
+    if len(given) != count:
+        raise Failure(f"Usage: celery tenancy {usage}", BAD_INPUT)
+    return given
+
+
+@tenancy.command("set-tier")
+@click.argument("words", nargs=-1, metavar="TENANT TIER")
+@click.option("--tenant", help="The tenant, if it is not given first.")
+@click.option("--reset", is_flag=True, help="Hand the tenant back to the resolver.")
+@json_option
+def set_tier(words: tuple[str, ...], tenant: str | None, reset: bool, as_json: bool) -> None:
+    """Put a tenant in a tier, whatever the resolver says."""
+    tenant, *tier = _tenant_and_rest(tenant, words, 1 if reset else 2, "set-tier TENANT (TIER | --reset)")
+    api = open_tenancy()
+    api.set_tier(tenant, tier[0] if tier else None)
+    outcome = f"is in tier {api.tenant(tenant).tier}" if tier else "is back with the resolver"
+    answer(as_json, None, f"Tenant {tenant!r} {outcome}.")
+
+
+def _values(texts: tuple[str, ...]) -> Any:
+    """Several rates may be given apart or with commas. The word none lifts a limit."""
+    values = [value for text in texts for value in text.split(", ")]
+    return None if plain(values[0]) == "none" else values[0] if len(values) == 1 else values
+
+
+def _override_options(command: Callable[..., None]) -> Callable[..., None]:
+    for field in reversed(list(OVERRIDABLE)):
+        command = click.option(f"--{field.replace('_', '-')}", multiple=True, help=f"The tier's {field}.")(command)
+    return command
+
+
+@tenancy.command()
+@click.argument("words", nargs=-1, metavar="TENANT")
+@click.option("--tenant", help="The tenant, if it is not given first.")
+@_override_options
+@click.option("--ttl", callback=duration, help="End it after this long, such as 30m.")
+@click.option("--remove", is_flag=True, help="End all of the tenant's overrides.")
+@json_option
+def override(
+    words: tuple[str, ...], tenant: str | None, ttl: float | None, remove: bool, as_json: bool, **fields: Any
+) -> None:
+    """Change some of the tier's fields for one tenant. The value none lifts a limit."""
+    (tenant,) = _tenant_and_rest(tenant, words, 1, "override TENANT [OPTIONS]")
+    api = open_tenancy()
+    if remove:
+        api.remove_override(tenant)
+    else:
+        api.override(tenant, ttl=ttl, **{field: _values(texts) for field, texts in fields.items() if texts})
+    in_force = ", ".join(f"{field}={value or 'none'}" for field, value in api.tenant(tenant).overrides.items())
+    answer(as_json, None, f"Tenant {tenant!r} has {in_force or 'no overrides'}.")
+
+
+@tenancy.command()
+@click.argument("name", required=False)
+@click.argument("value", nargs=-1)
+@click.option("--group", multiple=True, help="Change it for this group only. Repeat it if `by` is a tuple.")
+@click.option("--reset", is_flag=True, help="Restore what the code declares.")
+@json_option
+def limits(name: str | None, value: tuple[str, ...], group: tuple[str, ...], reset: bool, as_json: bool) -> None:
+    """List the limits, or set the limit NAME to VALUE."""
+    api = open_tenancy()
+    if (value and reset) or (name is None and reset):
+        raise Failure("Usage: celery tenancy limits [NAME [VALUE... | --reset]]", BAD_INPUT)
+    if name and (value or reset):
+        api.set_limit(name, _values(value) if value else None, group=group or None)
+    infos = [info for info in api.limits() if name is None or plain(info.name) == plain(name)]
+    if name and not infos and not reset:
+        raise NotFound(f"Limit {name!r} is unknown.")
+    answer(True, infos) if as_json else show("limits", infos)
+
+
+@tenancy.command()
+@click.option("--queue", help="Only the records of this queue.")
+@click.option("--retention", callback=duration, help="Drop records older than this, such as 10m.")
+@click.option("--max", "keep", type=click.IntRange(min=0), help="Keep only this many of the newest.")
+@click.option("--all", "everything", is_flag=True, help="Drop every record.")
+@click.option("--dry-run", is_flag=True, help="Only count.")
+@yes_option
+@json_option
+def clean(everything: bool, dry_run: bool, yes: bool, as_json: bool, **rules: Any) -> None:
+    """Drop the records of finished tasks sooner than the settings would."""
+    api = open_tenancy()
+    if everything:
+        rules["keep"] = 0
+    count = api.clean(**rules, dry_run=True)
+    if count and not dry_run:
+        confirm(f"Drop the records of {count:,} finished tasks?", yes)
+        with progress_bar("Dropping", count) as advance:
+            count = api.clean(**rules, progress=advance)
+    answer(as_json, count, f"{'Would drop' if dry_run else 'Dropped'} {count:,} records.")
+
+
+@tenancy.command()
+@click.option("--queue", help="Only this queue.")
+@yes_option
+@json_option
+def release(queue: str | None, yes: bool, as_json: bool) -> None:
+    """Hand the Redis backlog back to the broker, for workers without this package."""
+    api = open_tenancy()
+    total = sum(info.waiting + info.scheduled for info in ([api.queue(queue)] if queue else api.queues()))
+    confirm(f"Move {total:,} tasks from Redis to the broker?", yes)
+    with progress_bar("Releasing", total) as advance:
+        count = api.release(queue=queue, progress=advance)
+    answer(as_json, count, f"Released {count:,} tasks to the broker.")

@@ -1,0 +1,118 @@
+"""``doctor``: what is wrong with a deployment, and how to mend it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..integration.runtime import Runtime
+from ..integration.slots import processors_of
+from ..rules.errors import ConfigurationError
+from ..rules.reports import Finding, QueueInfo, SlotInfo
+from ..store import reports
+from ..store.reports import Worker
+
+
+def _redis(runtime: Runtime) -> Iterator[Finding]:
+    server = reports.server(runtime.link)
+    try:
+        runtime.check_server(server)
+    except ConfigurationError as error:
+        problem, _, remedy = str(error).rpartition(". ")
+        yield Finding("error", f"{problem}.", remedy)
+    if server.version is None:
+        yield Finding(
+            "warning",
+            "Redis does not answer INFO, so its version, eviction and persistence are unknown.",
+            "Allow INFO for this user, or check by hand for Redis 7 or later, noeviction and appendonly.",
+        )
+    if (server.may_evict or "").startswith("volatile"):
+        yield Finding(
+            "warning",
+            f"Redis's maxmemory-policy is {server.eviction}, so it may evict a limit's state and let too much through.",
+            "Set maxmemory-policy to noeviction.",
+        )
+    if server.append_only is False:
+        yield Finding(
+            "warning",
+            "Redis keeps no append-only file, so a crash loses all that came after its last snapshot.",
+            "Set appendonly to yes.",
+        )
+
+
+def _unserved(runtime: Runtime, queues: Sequence[QueueInfo], workers: Sequence[Worker]) -> Iterator[Finding]:
+    for queue in queues:
+        if queue.waiting + queue.scheduled and not queue.workers:
+            yield Finding(
+                "error",
+                f"No worker serves the queue {queue.name!r}, where {queue.waiting + queue.scheduled} tasks wait.",
+                f"Start a worker with -Q {queue.name}, or clear the queue.",
+            )
+    policies = reports.policies(runtime.link, [worker.policy for worker in workers])
+    for name, task in sorted(reports.waiting_tasks(runtime.link)):
+        serving = [worker for worker in workers if name in worker.queues]
+        if serving and not any(f"task:{task}" in policies[worker.policy]["entries"] for worker in serving):
+            yield Finding(
+                "error",
+                f"No worker of the queue {name!r} knows the task {task!r}, which waits there.",
+                f"Deploy a worker that has it, or run: celery tenancy clear --task {task}",
+            )
+
+
+def _clashes(runtime: Runtime, workers: Sequence[Worker]) -> Iterator[Finding]:
+    hosts = {worker.policy: worker.hostname for worker in workers}
+    seen: dict[str, tuple[object, str]] = {}
+    clashes: dict[tuple[str, str], list[str]] = {}
+    for digest, policy in reports.policies(runtime.link, hosts).items():
+        for name, entry in {**policy["rules"], **policy["entries"]}.items():
+            first, host = seen.setdefault(name, (entry, hosts[digest]))
+            if first != entry:
+                clashes.setdefault((host, hosts[digest]), []).append(name)
+    for (one, other), names in clashes.items():
+        yield Finding(
+            "warning",
+            f"The workers {one} and {other} disagree on {', '.join(names[:5])}. The newer policy holds for both.",
+            "Finish the deploy, or give separate services a tenancy_key_prefix each.",
+        )
+    if len({worker.backlog for worker in workers}) > 1:
+        yield Finding(
+            "warning", "Some workers use the Redis backlog, and some the broker's.", "Give all one tenancy_backlog."
+        )
+
+
+def _slots(runtime: Runtime, infos: Sequence[SlotInfo]) -> Iterator[Finding]:
+    for info in infos:
+        interval = processors_of(runtime.app)[info.name].tick_interval
+        silent = info.last_tick is None or info.last_tick > 3 * interval + 5
+        if silent and not (info.finished or info.running):
+            since = "yet" if info.last_tick is None else f"for {info.last_tick:.0f} s"
+            yield Finding(
+                "error",
+                f"Beat does not drive the slot processor {info.name!r}: no tick has run {since}.",
+                "Run celery beat with this app, and a worker for the processor's queue.",
+            )
+        if info.failed:
+            yield Finding(
+                "warning",
+                f"{len(info.failed)} slots of {info.name!r} have failed, the last with {info.failed[-1].error}.",
+                f"Mend the cause, then run: celery tenancy slots retry {info.name}",
+            )
+
+
+def examine(runtime: Runtime, queues: Sequence[QueueInfo], slots: Sequence[SlotInfo]) -> list[Finding]:
+    workers = reports.workers(runtime.link)
+    findings = [
+        *_redis(runtime),
+        *_unserved(runtime, queues, workers),
+        *_clashes(runtime, workers),
+        *_slots(runtime, slots),
+    ]
+    findings += [
+        Finding(
+            "warning",
+            f"The queue {queue.name!r} is paused, because task {queue.paused_by} failed.",
+            f"Mend the cause, then run: celery tenancy resume --queue {queue.name}",
+        )
+        for queue in queues
+        if queue.paused_by
+    ]
+    return sorted(findings, key=lambda finding: finding.level)

@@ -1,0 +1,115 @@
+-- Taking turns at a gate that cannot admit everyone.
+--
+-- A refused lane parks in the gate's line. While the gate is open and has a line it stays due,
+-- and each visit wakes one more lane. No wake-up is owed to any one lane, so none can be lost.
+--@include gates
+
+-- How long an open gate waits for another queue's worker to come for the lane it woke.
+local HANDOVER = 20
+local PATIENCE, MOST_PATIENCE = 1000, 600000
+
+local function is_scarce(gate)
+  return gate.rate or gate.cap
+end
+
+-- The gates of a lane's first job, with the room that they keep for an older job.
+local function gates_for_turn(lane)
+  local gates = gates_of(lane, fetch(jobs, lane.head))
+  for _, gate in ipairs(gates) do
+    local reserved = is_scarce(gate) and state_of(gate.id).reserved
+    if reserved and reserved.till > now and reserved.job ~= lane.head and reserved.order <= order_of(lane) then
+      gate.reserved = (fetch(jobs, reserved.job) or NONE).state == 'waiting' and reserved or nil
+    end
+  end
+  return gates
+end
+
+-- A rate is shared by cost over weight, and a cap by worker time over weight.
+local function step_at(gate, lane)
+  if not by_time then return 1 end
+  local flow, queue = flow_of(lane)
+  local window = gate.rate and gate.rate.windows[1]
+  local milliseconds = window and gate.cost / window[1] * window[2] or flow.estimate or queue.estimate
+  return milliseconds / terms_of(lane.tenant).weight
+end
+
+-- The first gate where others have waited longer than this lane.
+local function gate_with_line(gates, lane)
+  for _, gate in ipairs(gates) do
+    if is_scarce(gate) and state_of(gate.id).clock and not (lane.passes or NONE)[gate.id] then return gate end
+  end
+end
+
+-- A job whose gates are never open together would starve. So once it has lost a turn, the gates
+-- it has waited at keep room for it, for twice as long each time. The older job's claim wins.
+local function reserve(lane, gates, wait)
+  lane.lost_turns = (lane.lost_turns or 0) + 1
+  local at = wait < NEVER and now + wait or now
+  local till = at + min(PATIENCE * 2 ^ (lane.lost_turns - 1), MOST_PATIENCE)
+  for _, gate in ipairs(gates) do
+    if lane.passes[gate.id] and is_scarce(gate) and not gate.reserved then
+      change_gate(gate.id).reserved = { job = lane.head, order = order_of(lane), cost = gate.cost, at = at, till = till }
+    end
+  end
+end
+
+local function hold_back(lane, gates, gate, reason, wait)
+  local step = step_at(gate, lane)
+  if (lane.passes or NONE)[gate.id] then
+    step = 0
+    if reason == 'rate-limit' or reason == 'concurrency' then
+      reserve(lane, gates, wait)
+      if not gate.reserved then step = -1 end
+    end
+  end
+  park(lane, gate.id, step, min(instant + wait, gate.changes_at or NEVER))
+end
+
+local function visit(gate_id, served)
+  local line = 'gate:' .. gate_id
+  local first = call('ZRANGE', prefix .. 'line:' .. line, '0', '0', 'WITHSCORES')
+  local lane, gate, reason, wait = first_lane(line, first[1]), { id = gate_id }, nil, nil
+  for _, candidate in ipairs(gates_for_turn(lane)) do
+    if candidate.id == gate_id then
+      gate, reason, wait = candidate, refusal(candidate)
+    end
+  end
+  if reason and wait ~= IMPOSSIBLE then
+    arm(gate_id, min(instant + wait, gate.changes_at or NEVER), 'XX')
+    if wait < NEVER or gate.changes_at then rouse(lane.queue) end
+    return
+  end
+
+  local state, tenant_band = change_gate(gate_id), band(terms_of(lane.tenant))
+  state.clock = by_time and max(state.clock, tonumber(first[2])) or state.clock + 1
+  call('ZADD', prefix .. 'line:' .. line, state.clock + step_at(gate, lane) + tenant_band, lane.tenant)
+  leave(lane)
+  lane.passes = lane.passes or {}
+  lane.passes[gate_id] = true
+  make_ready(lane)
+  if is_scarce(gate) and not served[lane.queue] and call('EXISTS', prefix .. 'idle:' .. lane.queue) == 1 then
+    arm(gate_id, now + HANDOVER, 'XX')
+  end
+end
+
+-- Visits up to `most` due gates, and returns how many. `served` has the caller's queues as keys.
+local function visit_due(most, served)
+  if not timers_may_be_due then return 0 end
+  local due = call('ZRANGE', TIMERS, '-inf', now, 'BYSCORE', 'LIMIT', '0', most)
+  timers_may_be_due = #due == most
+  for _, gate_id in ipairs(due) do visit(gate_id, served) end
+  return #due
+end
+
+-- Moves up to `most` jobs whose countdown is over into their lanes, and returns how many.
+local function promote_due(queue_name, most)
+  if total((fetch(queues, queue_name) or NONE).tiers, 'scheduled') == 0 then return 0 end
+  local due = call('ZRANGE', prefix .. 'scheduled:' .. queue_name, '-inf', now, 'BYSCORE', 'LIMIT', '0', most)
+  for _, number in ipairs(due) do
+    local job = fetch(jobs, number)
+    local lane = fetch(lanes, job.lane)
+    take(number, job, lane)
+    make_waiting(number, job, lane)
+  end
+  return #due
+end

@@ -1,0 +1,53 @@
+#!lua flags=allow-oom
+-- Totals for some queues and some tenants, at a cost that does not depend on the backlog.
+-- Open gates wake their lanes first, so that `runnable` is right with no worker alive.
+--
+-- request: { queue names, tenant ids }
+-- Returns { now, queues, tenants }, in the order asked.
+--@include turns
+--@include clocks
+
+local queue_names, tenant_ids = unpack(request)
+
+local function oldest_wait(key)
+  local since = tonumber(call('ZRANGE', key, '0', '0', 'WITHSCORES')[2]) or NEVER
+  return max(now - since, 0)
+end
+
+if queue_names[1] and (tonumber(meta[4]) or 0) <= now then
+  local visited = 0
+  repeat
+    local more = visit_due(20, NONE)
+    visited = visited + more
+  until more == 0 or visited >= 100
+end
+
+local queue_rows, tenant_rows = {}, {}
+for index, name in ipairs(queue_names) do
+  local scheduled, set = prefix .. 'scheduled:' .. name, control('queue', name)
+  queue_rows[index] = {
+    tiers = (fetch(queues, name) or NONE).tiers,
+    due = call('ZCOUNT', scheduled, '-inf', now),
+    oldest_wait = max(oldest_wait(prefix .. 'ages:queue:' .. name), oldest_wait(scheduled)),
+    paused = set.paused, paused_by = set.paused_by, draining = set.draining,
+  }
+end
+for index, id in ipairs(tenant_ids) do
+  local tenant, terms, overrides = fetch(tenants, id) or NONE, terms_of(id), {}
+  for field, override in pairs(control('tenant', id).overrides or NONE) do
+    if override.till > now then overrides[#overrides + 1] = { field, override.value } end
+  end
+  local held_by
+  if total(tenant.flows, 'waiting') > 0 then
+    local lane = fetch(lanes, call('ZRANGE', prefix .. 'ages:tenant:' .. id, '0', '0')[1])
+    held_by = select(2, worst_refusal(gates_of(lane, fetch(jobs, lane.head))))
+  end
+  tenant_rows[index] = {
+    tier = terms.name, weight = terms.weight, paused = terms.paused, draining = terms.draining,
+    flows = tenant.flows, overrides = overrides, reason = held_by, usage = recent_usage(tenant),
+    oldest_wait = oldest_wait(prefix .. 'ages:tenant:' .. id),
+  }
+end
+local reply = encode({ now, queue_rows, tenant_rows })
+commit()
+return reply
