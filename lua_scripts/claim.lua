@@ -129,7 +129,7 @@ local function fill()
     if lane and try(lane) then entry[2] = entry[2] + entry[3] end
     steps = steps + visited + 1
   end
-  visit_due(VISITS_A_PICK, serves)
+  visit_due(VISITS_A_PICK, serves, true)
 end
 
 local function replay()
@@ -138,10 +138,6 @@ local function replay()
   local job = fetch(jobs, number)
   deliver(number, job, fetch(lanes, job.lane))
   return replay()
-end
-
-local function first_score(key)
-  return tonumber(call('ZRANGE', key, '0', '0', 'WITHSCORES')[2]) or NEVER
 end
 
 local function fall_asleep()

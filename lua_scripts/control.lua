@@ -26,7 +26,7 @@ if scope == 'tenant' then
 elseif scope == 'queue' then
   call(next(set) and 'SADD' or 'SREM', prefix .. 'marked_queues', name)
 end
-notify('all', 'changed')
+announce_change()
 visit_due(100, NONE)
 commit()
 return encode(true)

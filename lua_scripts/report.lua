@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Totals for some queues and some tenants, at a cost that does not depend on the backlog.
--- Open gates wake their lanes first, so that `runnable` is right with no worker alive.
+-- Open gates wake their lanes first, so that `runnable` is right when no worker is alive or free.
 --
 -- request: { queue names, tenant ids }
 -- Returns { now, queues, tenants }, in the order asked.
@@ -10,11 +10,11 @@
 local queue_names, tenant_ids = unpack(request)
 
 local function oldest_wait(key)
-  local since = tonumber(call('ZRANGE', key, '0', '0', 'WITHSCORES')[2]) or NEVER
-  return max(now - since, 0)
+  return max(now - first_score(key), 0)
 end
 
-if queue_names[1] and (tonumber(meta[4]) or 0) <= now then
+local unattended = (tonumber(meta[4]) or 0) <= now or first_score(TIMERS) < now - 1000
+if queue_names[1] and unattended then
   local visited = 0
   repeat
     local more = visit_due(20, NONE)

@@ -17,7 +17,7 @@ for _, id in ipairs(request.lanes or NONE) do
   if paused then park(lane, paused, 0, NEVER) end
 end
 if request.applied then defer('HSET', KEYS[1], 'applied', request.applied) end
-if request.changed then notify('all', 'changed') end
+if request.changed then announce_change() end
 visit_due(100, NONE)
 commit()
 return encode(true)

@@ -18,6 +18,8 @@ local worker, own_policy, longest, offers, settlements = unpack(request)
 local SHORT_WAIT = 250
 local RECHECK = 1000
 
+local changed = tonumber(call('HGET', KEYS[1], 'changed')) or 0
+
 -- The time between the returns of tasks that one gate refused.
 local function spacing_at(gate, reason, lane)
   if reason == 'concurrency' then
@@ -47,14 +49,14 @@ end
 
 local function refuse(number, job, lane, gate, reason, wait)
   if job.back_at and wait <= SHORT_WAIT and job.back_at <= instant + SHORT_WAIT then return { 'keep', wait } end
-  -- It was offered early because a control changed, but not the one that holds it.
+  -- What changed is not what holds it.
   if job.back_at and job.back_at > instant + SHORT_WAIT and job.refused_by == encode(gate.id, gate.rate, gate.cap) then
     return { 'keep', job.back_at - instant }
   end
   if job.state == 'waiting' and is_runnable(job, lane) then count(lane, 'runnable', -1) end
   job.refusals = min((job.refusals or 0) + 1, 10)
   local countdown = countdown_for(number, job, lane, gate, reason, wait)
-  job.back_at, job.refused_by = instant + countdown, encode(gate.id, gate.rate, gate.cap)
+  job.back_at, job.refused_at, job.refused_by = instant + countdown, instant, encode(gate.id, gate.rate, gate.cap)
   put(jobs, number, job)
   report_hold(lane, gate, reason, countdown)
   return { 'later', lane.queue, terms_of(lane.tenant).name, countdown }
@@ -90,11 +92,14 @@ local function answer(number, id, ticket)
     return { 'later', lane.queue, run[4], RECHECK }
   end
 
+  -- It keeps its place, unless a control or the policy has changed since it was refused.
+  if job.back_at and job.back_at > instant + 2 and job.refused_at > changed then return { 'keep', job.back_at - instant } end
+
   local gates = gates_of(lane, job)
   local shut, reason, wait = admit(gates)
   if shut then return refuse(number, job, lane, shut, reason, wait) end
   take(number, job, lane)
-  job.back_at, job.refusals, job.refused_by = nil, nil, nil
+  job.back_at, job.refusals, job.refused_at, job.refused_by = nil, nil, nil, nil
   begin(worker, ticket, number, job, lane, gates)
   return run
 end

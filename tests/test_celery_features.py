@@ -31,6 +31,7 @@ def test_canvases(any_fleet):
     add = fleet.add
     assert (add.s(1, 2) | fleet.plain_add.s(3) | add.s(4)).delay().get(20) == 10
     assert chord([add.s(1, 1), fleet.plain_add.s(2, 2), add.s(3) | add.s(3)], add.s()).delay().get(20) == 12
+    assert (add.s(5) | group(add.s(1) | add.s(2), add.s(3))).delay().get(20) == [8, 8]
     assert (fleet.replaces.s(1) | add.s(10)).delay().get(20) == 12
     add.apply_async((1, 1), link=fleet.work.s())
     assert fleet.wait("start", task="work")[0].label == 2

@@ -92,6 +92,8 @@ class AbortSignal:
 
     def close(self) -> None:
         """The task has ended: whatever its callbacks would reach may belong to another task by now."""
+        if self.aborted:
+            self._run_callbacks()
         self._callbacks.clear()
 
     def _run_callbacks(self) -> None:

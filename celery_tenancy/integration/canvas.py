@@ -30,7 +30,7 @@ def _whole(canvas: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def wrap_chain_run(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(chain: Any, *args: Any, **options: Any) -> Any:
+    def run(chain: Any, /, *args: Any, **options: Any) -> Any:
         with _under_own_tenant(chain, options):
             return original(chain, *args, **options)
 
@@ -38,7 +38,7 @@ def wrap_chain_run(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def wrap_group_apply_async(original: Callable[..., Any]) -> Callable[..., Any]:
-    def apply_async(group: Any, *args: Any, **options: Any) -> Any:
+    def apply_async(group: Any, /, *args: Any, **options: Any) -> Any:
         with _under_own_tenant(group, options), _whole(group):
             return original(group, *args, **options)
 
@@ -46,7 +46,7 @@ def wrap_group_apply_async(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def wrap_chord_run(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(chord: Any, header: Any, body: Any, *args: Any, **options: Any) -> Any:
+    def run(chord: Any, /, header: Any, body: Any, *args: Any, **options: Any) -> Any:
         with _under_own_tenant(chord, options), _whole(chord):
             tenant = inherited_tenant()
             if tenant or runtime_of(chord.app).in_use:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from celery import canvas
+from kombu.utils import functional
 
 #: The class behind ``chain(...)`` and ``a | b``.
 Chain: Any = canvas._chain  # type: ignore[attr-defined]
@@ -51,6 +53,11 @@ def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
 
 def forget_payload(message: Any) -> None:
     message._decoded_cache = None
+
+
+def let_reconnection_yield() -> None:
+    """gevent's own patching makes Celery import kombu too early, so a wait for the broker would stop every task."""
+    functional.sleep = time.sleep  # type: ignore[attr-defined]
 
 
 def pool_size(pool: Any) -> int:

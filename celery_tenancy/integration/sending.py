@@ -163,7 +163,7 @@ def send_task(
 
 
 def wrap_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(app: Any, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
+    def wrapper(app: Any, /, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
         options.update(zip(_POSITIONAL, rest, strict=False))
         return send_task(original, app, name, args, kwargs, options)
 

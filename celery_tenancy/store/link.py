@@ -54,10 +54,19 @@ class Session:
         self.connection = connection
         self.id = uuid.uuid4().hex[:16]
         self.serial = 0
+        self._connected = False
+
+    def disconnect(self) -> None:
+        self._connected = False
+        self.connection.disconnect()
 
     def ask(self, *words: bytes) -> Any:
         # redis-py's client costs more a call than Redis does, so scripts go straight to its connection.
         parts = [b"$%d\r\n%b\r\n" % (len(word), word) for word in words]
+        if not self._connected:
+            # Only this way of connecting asks Sentinel for the primary.
+            self.connection.connect()
+            self._connected = True
         self.connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
         return self.connection.read_response(disable_decoding=True)
 
@@ -121,7 +130,7 @@ class Link:
                     reply = session.ask(b"EVAL", lua.source, *words)
             except BaseException as error:
                 # Also after a time limit or a signal: the reply may still be on its way.
-                session.connection.disconnect()
+                session.disconnect()
                 pause = next(pauses, None) if isinstance(error, OUTAGES) else None
                 if pause is not None:
                     time.sleep(pause)
@@ -153,8 +162,3 @@ class Link:
                 cursor, rows = client.zscan(self.prefix + name, cursor or 0, count=size)
             if rows:
                 yield [member.decode() for member, _ in rows]
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().connection.disconnect()
-        self._pool.disconnect()

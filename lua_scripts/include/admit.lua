@@ -5,7 +5,8 @@
 --   starts                               the rate limits task starts, so its windows get slack
 --   changes_at                           when an override of it ends
 --   reserved                             room it keeps for a task that lost its turn
--- Its stored state has any of: windows, ends, hold, slots, clock, reserved, tail, spacing.
+-- Its stored state has any of: windows, ends, hold, slots, reserved, tail, spacing, and while
+-- it has a line, that line's clock and queue (false if the line has lanes of several queues).
 --@include windows
 
 local IMPOSSIBLE = 2 * NEVER

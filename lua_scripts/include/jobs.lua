@@ -10,7 +10,7 @@ local function set_head(lane, head, since)
   elseif key then
     call('ZREM', key, member_of(lane))
   end
-  lane.head, lane.since, lane.passes, lane.lost_turns = head, since, nil, nil
+  lane.head, lane.since, lane.passes, lane.lost_turns, lane.lost_at = head, since, nil, nil, nil
   aged_lanes[lane.id] = true
   if not lane.line then return end
   call('ZADD', key, order_of(lane), member_of(lane))
@@ -124,6 +124,12 @@ local notices = {}
 
 local function notify(worker, notice)
   notices[#notices + 1] = { prefix .. 'worker:' .. worker, notice }
+end
+
+-- Tells workers that the broker messages they hold back may be free to start.
+local function announce_change()
+  defer('HSET', KEYS[1], 'changed', instant)
+  notify('all', 'changed')
 end
 
 -- Ends every script that changes jobs. PUBLISH comes last, since an ACL may forbid it.

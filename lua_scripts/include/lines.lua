@@ -97,7 +97,7 @@ local function park(lane, gate_id, step, at)
   if lane.line then leave(lane) end
   local state = change_gate(gate_id)
   -- The clock creeps, so that equal steps keep their order of arrival.
-  state.clock = (state.clock or 0) + 1e-6
+  state.clock, state.queue = (state.clock or 0) + 1e-6, (not state.clock or state.queue == lane.queue) and lane.queue
   flow_of(lane)
   lane.gate = gate_id
   join(lane, 'gate:' .. gate_id, state.clock + step)

@@ -8,16 +8,20 @@
 local HANDOVER = 20
 local PATIENCE, MOST_PATIENCE = 1000, 600000
 
+local function first_score(key)
+  return tonumber(call('ZRANGE', key, '0', '0', 'WITHSCORES')[2]) or NEVER
+end
+
 local function is_scarce(gate)
   return gate.rate or gate.cap
 end
 
--- The gates of a lane's first job, with the room that they keep for an older job.
+-- The gates of a lane's first job, with the room that they keep for a job that lost its turn earlier.
 local function gates_for_turn(lane)
   local gates = gates_of(lane, fetch(jobs, lane.head))
   for _, gate in ipairs(gates) do
     local reserved = is_scarce(gate) and state_of(gate.id).reserved
-    if reserved and reserved.till > now and reserved.job ~= lane.head and reserved.order <= order_of(lane) then
+    if reserved and reserved.till > now and reserved.job ~= lane.head and reserved.since <= (lane.lost_at or NEVER) then
       gate.reserved = (fetch(jobs, reserved.job) or NONE).state == 'waiting' and reserved or nil
     end
   end
@@ -41,14 +45,14 @@ local function gate_with_line(gates, lane)
 end
 
 -- A job whose gates are never open together would starve. So once it has lost a turn, the gates
--- it has waited at keep room for it, for twice as long each time. The older job's claim wins.
+-- it has waited at keep room for it, for twice as long each time. The first to lose a turn has the first claim.
 local function reserve(lane, gates, wait)
-  lane.lost_turns = (lane.lost_turns or 0) + 1
+  lane.lost_turns, lane.lost_at = (lane.lost_turns or 0) + 1, lane.lost_at or instant
   local at = wait < NEVER and now + wait or now
   local till = at + min(PATIENCE * 2 ^ (lane.lost_turns - 1), MOST_PATIENCE)
   for _, gate in ipairs(gates) do
     if lane.passes[gate.id] and is_scarce(gate) and not gate.reserved then
-      change_gate(gate.id).reserved = { job = lane.head, order = order_of(lane), cost = gate.cost, at = at, till = till }
+      change_gate(gate.id).reserved = { job = lane.head, since = lane.lost_at, cost = gate.cost, at = at, till = till }
     end
   end
 end
@@ -65,7 +69,7 @@ local function hold_back(lane, gates, gate, reason, wait)
   park(lane, gate.id, step, min(instant + wait, gate.changes_at or NEVER))
 end
 
-local function visit(gate_id, served)
+local function visit(gate_id, served, is_full)
   local line = 'gate:' .. gate_id
   local first = call('ZRANGE', prefix .. 'line:' .. line, '0', '0', 'WITHSCORES')
   local lane, gate, reason, wait = first_lane(line, first[1]), { id = gate_id }, nil, nil
@@ -80,6 +84,9 @@ local function visit(gate_id, served)
     return
   end
 
+  -- A worker with no slot wakes lanes only for the sake of other queues.
+  if is_full and served[state_of(gate_id).queue] then return arm(gate_id, now, 'XX') end
+
   local state, tenant_band = change_gate(gate_id), band(terms_of(lane.tenant))
   state.clock = by_time and max(state.clock, tonumber(first[2])) or state.clock + 1
   call('ZADD', prefix .. 'line:' .. line, state.clock + step_at(gate, lane) + tenant_band, lane.tenant)
@@ -93,11 +100,11 @@ local function visit(gate_id, served)
 end
 
 -- Visits up to `most` due gates, and returns how many. `served` has the caller's queues as keys.
-local function visit_due(most, served)
+local function visit_due(most, served, is_full)
   if not timers_may_be_due then return 0 end
   local due = call('ZRANGE', TIMERS, '-inf', now, 'BYSCORE', 'LIMIT', '0', most)
   timers_may_be_due = #due == most
-  for _, gate_id in ipairs(due) do visit(gate_id, served) end
+  for _, gate_id in ipairs(due) do visit(gate_id, served, is_full) end
   return #due
 end
 

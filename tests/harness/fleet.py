@@ -89,6 +89,9 @@ class Fleet:
     def close(self):
         for process in self.processes:
             process.kill()
+        # A result that is collected after its Redis is gone would try to unsubscribe for 20 seconds.
+        if hasattr(self.app.backend, "result_consumer"):
+            self.app.backend.result_consumer.cancel_for = lambda task_id: None
         self.app.close()
 
     def __enter__(self):

@@ -43,7 +43,9 @@ class BrokerSource:
 
     def receive(self, delivery: Delivery) -> None:
         """Takes a message that has a job. Any thread may call it."""
-        eta = timestamp("eta", delivery.message.headers.get("eta"))
+        headers = delivery.message.headers
+        # For a message that a limit sent back, Redis says how long is left.
+        eta = None if DEFERRED in headers else timestamp("eta", headers.get("eta"))
         delivery.due = 0 if eta is None else time.monotonic() + eta - time.time()
         self._arrivals.append(delivery)
         self._node.dispatcher.pump.poke()

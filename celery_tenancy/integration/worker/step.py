@@ -31,6 +31,11 @@ def _before(first: Callable[[], None]) -> Callable[[Callable[..., Any]], Callabl
     return make
 
 
+def _briefly(drain_events: Callable[..., Any]) -> Callable[..., Any]:
+    """The Redis transport looks at its prefetch only as it begins to wait, and here room is made meanwhile."""
+    return lambda **options: drain_events(**{**options, "timeout": 0.01})
+
+
 class TenancyStep(bootsteps.StartStopStep):
     name = "Tenancy"
     requires = ("celery.worker.consumer.tasks:Tasks",)
@@ -39,6 +44,8 @@ class TenancyStep(bootsteps.StartStopStep):
         super().__init__(consumer, **options)
         node = self.node = consumer.tenancy_node = Node(consumer)
         consumer.on_task_request = node.dispatcher.offer
+        if consumer.pool.is_green:
+            private.let_reconnection_yield()
         listeners.wrap_control_commands()
         signals.worker_shutting_down.connect(node.begin_shutdown)
         # In a soft shutdown, that signal comes only after the wait.
@@ -76,6 +83,8 @@ class TenancyStep(bootsteps.StartStopStep):
             wrap(consumer.pool, "flush", self._sparing_started_tasks)
         if consumer.app.conf.worker_disable_prefetch:
             private.gate_prefetch(consumer, node.dispatcher.has_room_for_ordinary)
+        if not consumer.hub and node.runtime.broker_is_redis:
+            wrap(consumer.connection, "drain_events", _briefly)
         node.intake.forget_channels()
         node.follow_queues()
         node.open()

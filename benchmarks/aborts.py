@@ -1,0 +1,53 @@
+"""How soon a running task hears, and what it costs to listen."""
+
+import signal
+import time
+import timeit
+
+from celery.contrib.abortable import AbortableTask as CeleryAbortable
+
+from .bench import OURS, PLAIN, fleet_of, report, start_worker
+
+
+def delay_of(fleet, kind, action):
+    count, started = len(fleet.history(kind)), time.time()
+    action()
+    return (fleet.wait(kind, count + 1)[count].at - started) * 1000
+
+
+def listening(fleet, *args):
+    count = len(fleet.history("listening"))
+    result = fleet.listens.delay("free-1", *args)
+    fleet.wait("listening", count + 1)
+    return result
+
+
+def abort_latency():
+    for pool in ("prefork", "threads", "gevent", "solo"):
+        with fleet_of(OURS) as fleet:
+            worker = start_worker(fleet, pool=pool)
+            revokes = [delay_of(fleet, "fired", listening(fleet).revoke) for _ in range(20)]
+            fleet.wait("stopped", 20)
+            last = listening(fleet, True)
+            report(f"{pool}: revoke to signal, longest of 20", "ms", max(revokes))
+            report(
+                f"{pool}: SIGTERM to signal", "ms", delay_of(fleet, "fired", lambda w=worker: w.signal(signal.SIGTERM))
+            )
+            time.sleep(3)
+            report(f"{pool}: revoke during warm shutdown", "ms", delay_of(fleet, "stopped", last.revoke))
+
+
+def abort_check():
+    from celery_tenancy import AbortableTask
+
+    with fleet_of(PLAIN, results_too=True) as fleet:
+
+        @fleet.app.task(base=AbortableTask, bind=True, shared=False)
+        def ours(self):
+            return min(timeit.repeat("task.abort_signal.aborted", globals={"task": self}, number=10**5)) / 10**5
+
+        @fleet.app.task(base=CeleryAbortable, bind=True, shared=False)
+        def theirs(self):
+            return min(timeit.repeat(self.is_aborted, number=500)) / 500
+
+        report("checks for an abort", "a second", 1 / ours.apply().get(), 1 / theirs.apply().get(), "contrib.abortable")

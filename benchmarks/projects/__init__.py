@@ -1,0 +1,1 @@
+"""The apps under measurement. Only ``ours`` imports the package."""
