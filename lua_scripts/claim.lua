@@ -46,7 +46,9 @@ local function next_in(name, queue)
   for task in pairs(queue.sides or NONE) do
     if is_expert(task_policy(task)) then
       local side_tenant, side_score = head_of(ready_line(name, task))
-      if not tenant or side_score <= score then line, tenant, score = ready_line(name, task), side_tenant, side_score end
+      if not tenant or side_score <= score then
+        line, tenant, score = ready_line(name, task), side_tenant, side_score
+      end
     end
   end
   return line, tenant, score

@@ -44,7 +44,7 @@ local function reaping_starts()
   return steady + lease
 end
 
-local wait, fleet_changed = lease / 5, false
+local wait, fleet_changed
 if lease == 0 then
   fleet_changed = dismiss(worker, 'returned')
   wait = fleet_changed and NEVER or 0
@@ -61,7 +61,7 @@ else
   local oldest = call('ZRANGE', LEASES, '0', '0', 'WITHSCORES')
   local due = max(tonumber(oldest[2]), reaping_starts())
   if due <= now then fleet_changed = dismiss(oldest[1], 'died') or fleet_changed end
-  wait = min(wait, max(due - now, 0))
+  wait = min(lease / 5, max(due - now, 0))
 end
 
 if fleet_changed then elect_policy() end

@@ -40,8 +40,8 @@ local function countdown_for(number, job, lane, gate, reason, wait)
   if reason == 'paused' or wait == IMPOSSIBLE then return far end
   if reason == 'concurrency' then wait = min(25 * 2 ^ job.refusals, RECHECK) end
   local state, spacing = change_gate(gate.id), spacing_at(gate, reason, lane)
-  local changed = reason ~= 'concurrency' and state.spacing ~= spacing
-  local place = max(not changed and state.tail or 0, instant + wait)
+  local is_new_pace = reason ~= 'concurrency' and state.spacing ~= spacing
+  local place = max(not is_new_pace and state.tail or 0, instant + wait)
   if place - instant > longest then return far end
   state.tail, state.spacing = place + spacing * (reason == 'concurrency' and 1 or gate.cost or 1), spacing
   return place - instant
@@ -93,7 +93,9 @@ local function answer(number, id, ticket)
   end
 
   -- It keeps its place, unless a control or the policy has changed since it was refused.
-  if job.back_at and job.back_at > instant + 2 and job.refused_at > changed then return { 'keep', job.back_at - instant } end
+  if job.back_at and job.back_at > instant + 2 and job.refused_at > changed then
+    return { 'keep', job.back_at - instant }
+  end
 
   local gates = gates_of(lane, job)
   local shut, reason, wait = admit(gates)

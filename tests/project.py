@@ -11,6 +11,7 @@ from pathlib import Path
 from celery import Celery, signals
 
 import celery_tenancy as ct
+from celery_tenancy.integration.worker.intake import Intake
 from tests.harness.fleet import configured_app
 from tests.harness.history import record
 
@@ -134,7 +135,7 @@ def make_app(config):
     def listens(self, how="wait", gate=None):
         """Runs until its signal fires or ``gate`` opens."""
         abort = self.abort_signal
-        abort.add_callback(lambda id=self.request.id: note("fired", id=id, reason=abort.reason))
+        abort.add_callback(lambda task_id=self.request.id: note("fired", id=task_id, reason=abort.reason))
         with noted(self, how, checkpoint=self.last_checkpoint):
             if how == "coroutine":
                 abort.run(asyncio.sleep(60))
@@ -162,6 +163,10 @@ def make_app(config):
 
     if "slots" in config:
         app.register_task(slot_processor(config, note))
+
+    if config.get("die_after_republish"):
+        publish = Intake.publish
+        Intake.publish = lambda *args: (publish(*args), os.kill(os.getpid(), signal.SIGKILL))
 
     def on(event, kind, *names):
         def receiver(sender=None, **fields):

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from celery_tenancy.store.work import NEVER
-from tests.conftest import stray_keys
 from tests.harness.history import most_in_window
+from tests.harness.keys import stray_keys
 from tests.harness.simulation import ScriptWorker, skip_ahead
 
 TENANTS = ["free-1", "free-2", "pro-1", "pro:2|{x}", None]

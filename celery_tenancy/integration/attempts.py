@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback  # type: ignore[attr-defined]
 from celery.exceptions import Ignore, Reject, Retry
 from kombu import serialization
 from kombu.exceptions import EncodeError, OperationalError
@@ -102,11 +102,11 @@ class Attempt:
 
 def insist(action: Callable[[], T], also: tuple[type[Exception], ...] = ()) -> T:
     """Repeats ``action`` for as long as its server is away."""
-    pauses = endlessly()
+    pauses, passing = endlessly(), OUTAGES + also
     while True:
         try:
             return action()
-        except (OperationalError, *OUTAGES, *also):
+        except passing:
             time.sleep(next(pauses))
 
 
@@ -147,7 +147,7 @@ def _outcome(attempt: Attempt, error: BaseException) -> tuple[str, Any]:
         return "retry_after", (error.countdown * 1000, error.limit or False)
     if isinstance(error, (Retry, Ignore)):
         return "completed", False
-    return "returned" if isinstance(error, Reject) and error.requeue else "failed", False
+    return "returned" if isinstance(error, Reject) and vars(error)["requeue"] else "failed", False
 
 
 def execute(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,8 +26,9 @@ def _under_own_tenant(canvas: Any, options: dict[str, Any]) -> Iterator[None]:
 
 
 def _whole(canvas: Any) -> contextlib.AbstractContextManager[None]:
-    app = canvas.app
-    return batched() if runtime_of(app).in_use and not app.conf.task_always_eager else contextlib.nullcontext()
+    # Finding the app already draws on the canvas's generator.
+    since, app = time.monotonic(), canvas.app
+    return batched(since) if runtime_of(app).in_use and not app.conf.task_always_eager else contextlib.nullcontext()
 
 
 def wrap_chain_run(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,21 +39,20 @@ def wrap_chain_run(original: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def wrap_group_apply_async(original: Callable[..., Any]) -> Callable[..., Any]:
-    def apply_async(group: Any, /, *args: Any, **options: Any) -> Any:
-        with _under_own_tenant(group, options), _whole(group):
-            return original(group, *args, **options)
+def wrap_apply_async(original: Callable[..., Any]) -> Callable[..., Any]:
+    def apply_async(group_or_chord: Any, /, *args: Any, **options: Any) -> Any:
+        with _under_own_tenant(group_or_chord, options), _whole(group_or_chord):
+            return original(group_or_chord, *args, **options)
 
     return apply_async
 
 
 def wrap_chord_run(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(chord: Any, /, header: Any, body: Any, *args: Any, **options: Any) -> Any:
-        with _under_own_tenant(chord, options), _whole(chord):
-            tenant = inherited_tenant()
-            if tenant or runtime_of(chord.app).in_use:
-                # Even "no tenant" is fixed now, or the callback would take that of whichever member ends last.
-                body.options.setdefault(INHERITED, str(tenant or ""))
-            return original(chord, header, body, *args, **options)
+        tenant = inherited_tenant()
+        if tenant or runtime_of(chord.app).in_use:
+            # Even "no tenant" is fixed now, or the callback would take that of whichever member ends last.
+            body.options.setdefault(INHERITED, str(tenant or ""))
+        return original(chord, header, body, *args, **options)
 
     return run

@@ -93,7 +93,7 @@ def announce(app: Any, ending: Ending, message: Any, send_event: Callable[..., A
             f"The task's process or worker died on all of its {ending.detail} deliveries."
         )
         conclude(app, ending.task, ending.id, message, error)
-        event = {"type": "task-failed", "exception": repr(error)}
+        event: dict[str, Any] = {"type": "task-failed", "exception": repr(error)}
     else:
         terminated, signum = ending.detail or (False, None)
         how = {"terminated": terminated, "signum": signum or None, "expired": ending.verdict == "expired"}

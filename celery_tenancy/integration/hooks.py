@@ -42,10 +42,12 @@ def _wrap_setup_queues(original: Callable[..., None]) -> Callable[..., None]:
 def install() -> None:
     wrap(celery.Celery, "send_task", sending.wrap_send_task)
     wrap(private.Chain, "run", canvas.wrap_chain_run)
-    wrap(celery.group, "apply_async", canvas.wrap_group_apply_async)
+    wrap(celery.group, "apply_async", canvas.wrap_apply_async)
+    wrap(celery.chord, "apply_async", canvas.wrap_apply_async)
     wrap(celery.chord, "run", canvas.wrap_chord_run)
     wrap(Control, "broadcast", remote.wrap_broadcast)
     wrap(Control, "purge", remote.wrap_purge)
     wrap(WorkController, "setup_queues", _wrap_setup_queues)
+    private.hide_settings("tenancy_redis")
     signals.beat_init.connect(beat.drive_slot_processors)
     signals.worker_process_init.connect(prepare_child)

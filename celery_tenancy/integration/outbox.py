@@ -74,10 +74,10 @@ def _store(runtime: Runtime, parcels: list[Parcel], guarded: bool) -> list[Place
         raise
 
 
-def _publish(runtime: Runtime, parcel: Parcel, producer: Any) -> None:
+def _publish(runtime: Runtime, body: Any, options: dict[str, Any], producer: Any) -> None:
     def publish() -> None:
         with runtime.app.producer_or_acquire(producer) as real, private.library_errors(real.connection):
-            real.publish(parcel.body, **parcel.publish)
+            real.publish(body, **options)
 
     insist(publish) if is_concluding() else publish()
 
@@ -95,7 +95,7 @@ def deliver(runtime: Runtime, parcels: list[Parcel], producer: Any = None, *, ac
                 destination = runtime.queue(runtime.settings.tier_queue(queue, tier))
                 parcel.publish.update(exchange="", routing_key=destination.name, declare=[destination])
                 parcel.publish["headers"][JOB] = job
-            _publish(runtime, parcel, producer)
+            _publish(runtime, parcel.body, parcel.publish, producer)
             if parcel.job:
                 placements.pop()
     finally:
@@ -111,9 +111,9 @@ def deliver(runtime: Runtime, parcels: list[Parcel], producer: Any = None, *, ac
 class Batch:
     """The sends of one group or chord, held until its last member is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, since: float) -> None:
         self._parcels: dict[Runtime, list[Parcel]] = {}
-        self._last_added = time.monotonic()
+        self._last_added = since
         self._accepted = False
 
     def add(self, runtime: Runtime, parcel: Parcel) -> None:
@@ -133,11 +133,11 @@ current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=No
 
 
 @contextlib.contextmanager
-def batched() -> Iterator[None]:
+def batched(since: float) -> Iterator[None]:
     if current_batch.get():
         yield
         return
-    batch = Batch()
+    batch = Batch(since)
     token = current_batch.set(batch)
     try:
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +10,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from celery import canvas
+from celery.app import utils as app_utils
 from kombu.utils import functional
 
 #: The class behind ``chain(...)`` and ``a | b``.
-Chain: Any = canvas._chain  # type: ignore[attr-defined]
+Chain: Any = canvas._chain
 
 
 def registered_task(app: Any, name: str) -> Any:
@@ -53,6 +55,12 @@ def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
 
 def forget_payload(message: Any) -> None:
     message._decoded_cache = None
+
+
+def hide_settings(pattern: str) -> None:
+    """Has ``celery report`` and ``inspect conf`` mask these settings too."""
+    names = vars(app_utils)
+    names["HIDDEN_SETTINGS"] = re.compile(f"{names['HIDDEN_SETTINGS'].pattern}|{pattern}", re.IGNORECASE)
 
 
 def let_reconnection_yield() -> None:

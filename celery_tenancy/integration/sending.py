@@ -120,12 +120,15 @@ class Diversion:
         runtime, headers = self._runtime, options["headers"]
         priority = DEFAULT_PRIORITY if runtime.in_broker else checked_priority(options.get("priority"))
         queue = runtime.settings.base_queue(self._queue.name) if runtime.in_broker else self._queue.name
-        lane, costs = lane_of(task, *body[:2], self._tenant, queue=queue, routable=self._routable, priority=priority)
+        lane, costs = lane_of(
+            task, body[0], body[1], self._tenant, queue=queue, routable=self._routable, priority=priority
+        )
         job = job_of(task, headers, lane, costs)
         policy = options["retry_policy"] if options["retry"] else None
         if runtime.in_broker:
             return Parcel(job, body, options, policy)
 
+        data: bytes | str
         content_type, encoding, data = serialization.dumps(body, options["serializer"])
         if options["compression"]:
             data, headers["compression"] = compression.compress(data, options["compression"])

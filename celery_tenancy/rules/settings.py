@@ -75,8 +75,8 @@ class Settings:
         return queue.removesuffix(f".{tier.name}") if tier and tier.queue != queue else queue
 
     def broker_queue_weight(self, queue: str) -> float:
-        owners = [tier for tier in self.tiers.values() if tier.queue == queue] or [self.tier_of_suffix(queue)]
-        return sum(tier.weight if tier else 1 for tier in owners)
+        tier = self.tier_of_suffix(queue)
+        return sum(each.weight for each in self.tiers.values() if each.queue == queue) or (tier.weight if tier else 1)
 
 
 def _name(what: str, value: object) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgpack
 import redis
+from kombu.exceptions import OperationalError
 from redis import exceptions
 
 from ..rules.errors import StoreUnavailable
@@ -21,8 +22,14 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-#: Errors that pass when Redis is back, has loaded its data, or has a new primary.
-OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, exceptions.MasterDownError)
+#: Errors that pass when a server is back, has loaded its data, or has a new primary.
+OUTAGES: tuple[type[Exception], ...] = (
+    OperationalError,
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.MasterDownError,
+)
 
 #: The pauses before each resend. The first one covers a connection that died while idle.
 ONCE_MORE = (0.0,)

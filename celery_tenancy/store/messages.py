@@ -33,7 +33,8 @@ class Envelope(NamedTuple):
     properties: dict[str, Any]
     content_type: str
     content_encoding: str
-    body: bytes | str
+    #: Bytes or text.
+    body: Any
 
     def pack(self) -> bytes:
         rest = self.headers.copy()

@@ -218,7 +218,10 @@ class Tenancy:
                     f"The worker {worker.hostname} would adopt the tasks again. Stop the workers that use the"
                     " Redis backlog first."
                 )
-        return sum(remote.evict(self._runtime, "queue", name, "release", progress) for name in names)
+        released = sum(remote.evict(self._runtime, "queue", name, "release", progress) for name in names)
+        if self._runtime.in_broker and not released:
+            raise TenancyError("There is nothing to release: with this backlog, tasks already wait in the broker.")
+        return released
 
     # Slot processors
 

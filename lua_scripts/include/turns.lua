@@ -52,7 +52,8 @@ local function reserve(lane, gates, wait)
   local till = at + min(PATIENCE * 2 ^ (lane.lost_turns - 1), MOST_PATIENCE)
   for _, gate in ipairs(gates) do
     if lane.passes[gate.id] and is_scarce(gate) and not gate.reserved then
-      change_gate(gate.id).reserved = { job = lane.head, since = lane.lost_at, cost = gate.cost, at = at, till = till }
+      local state = change_gate(gate.id)
+      state.reserved = { job = lane.head, since = lane.lost_at, cost = gate.cost, at = at, till = till }
     end
   end
 end

@@ -15,15 +15,15 @@ function algorithms.sliding(state, limit, period, cost, slack)
   local size, first, expired, opened = #state, ENTRY + 1, 0, 0
   if size > 0 then expired, opened = struct.unpack('dd', state) end
   while first < size do
-    local expiry, total = struct.unpack('dd', state, first)
+    local expiry, spent = struct.unpack('dd', state, first)
     if expiry > instant then break end
-    expired, first = total, first + ENTRY
+    expired, first = spent, first + ENTRY
   end
   local expiry = instant + period + slack
   if first > size then return 0, limit, expiry, struct.pack('dddd', 0, instant, expiry, cost) end
 
-  local newest, total = struct.unpack('dd', state, size - ENTRY + 1)
-  local left = limit - (total - expired)
+  local newest, spent = struct.unpack('dd', state, size - ENTRY + 1)
+  local left = limit - (spent - expired)
   local excess = cost - left - limit * 1e-12
   if excess > 0 then
     for at = first, size, ENTRY do
@@ -34,14 +34,14 @@ function algorithms.sliding(state, limit, period, cost, slack)
   end
 
   local before_newest = first + ENTRY < size and struct.unpack('d', state, size - ENTRY - 7) or expired
-  if instant - opened < period / 256 or total - before_newest + cost <= limit / 128 then
+  if instant - opened < period / 256 or spent - before_newest + cost <= limit / 128 then
     size = size - ENTRY
   else
     opened = instant
   end
   expiry = max(expiry, newest)
   return 0, left, expiry,
-    struct.pack('dd', expired, opened) .. state:sub(first, size) .. struct.pack('dd', expiry, total + cost)
+    struct.pack('dd', expired, opened) .. state:sub(first, size) .. struct.pack('dd', expiry, spent + cost)
 end
 
 -- State: (end of the window, total). Windows are multiples of the period since the epoch.

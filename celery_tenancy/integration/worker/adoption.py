@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery.worker.strategy import hybrid_to_proto2
+from celery.worker.strategy import hybrid_to_proto2  # type: ignore[attr-defined]
 from kombu import serialization
 
 from ...rules.tenants import tenant_id
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def upgrade_to_protocol_2(message: Any) -> None:
     body, message.headers, _, _ = hybrid_to_proto2(message, message.payload)
-    serializer = serialization.registry.type_to_name[message.content_type]
+    serializer = serialization.registry.type_to_name[message.content_type]  # type: ignore[attr-defined]
     message.content_type, message.content_encoding, message.body = serialization.dumps(body, serializer)
     private.forget_payload(message)
 
@@ -83,7 +83,8 @@ class Adoption:
         return job
 
     def _adopt_page(self) -> float | None:
-        node, adopted = self._node, []
+        node = self._node
+        adopted: list[tuple[Delivery, Job]] = []
         while self._deliveries and len(adopted) < backlog.PAGE_JOBS:
             delivery = self._deliveries.popleft()
             try:

@@ -7,8 +7,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from kombu.exceptions import OperationalError
-
 from ...store import controls, removal
 from ...store.link import OUTAGES
 from ..endings import write_endings
@@ -43,7 +41,7 @@ class Clerk:
             paper = self._papers.popleft()
             try:
                 paper()
-            except (OperationalError, *OUTAGES):
+            except OUTAGES:
                 self._papers.appendleft(paper)
                 raise
         if self.has_endings:

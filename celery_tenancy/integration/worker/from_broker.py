@@ -111,7 +111,8 @@ class BrokerSource:
         self._poll_at = 0 if PAGE in got else time.monotonic() + POLL_SECONDS
 
     def _pick(self, free: int) -> list[tuple[Delivery, float]]:
-        ready, picked = self._holding.ready, []
+        ready = self._holding.ready
+        picked: list[tuple[Delivery, float]] = []
         while len(picked) < min(free, PAGE):
             names = [name for name, queue in ready.items() if queue]
             if not names:

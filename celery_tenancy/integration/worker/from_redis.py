@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
-from celery.worker.consumer import consumer as celery_consumer
 from kombu.exceptions import OperationalError
 
 from ...rules.shares import Shares
@@ -22,6 +22,8 @@ from .runs import Run
 
 if TYPE_CHECKING:
     from .node import Node
+
+logger = logging.getLogger(__name__)
 
 
 class RedisSource:
@@ -121,7 +123,7 @@ class RedisSource:
         node.launch(Run(node, grant, request, self._finish, self._shares.charge(grant.queue)))
 
     def _reject(self, claim: Claim, message: Any, error: Exception) -> None:
-        celery_consumer.logger.critical(
+        logger.critical(
             "Can't decode message body: %r [type:%r encoding:%r id:%r]",
             error,
             message.content_type,

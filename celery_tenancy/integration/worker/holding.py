@@ -79,7 +79,7 @@ class Holding:
         for queue in self.ready.values():
             while queue and queue[0].received + self.longest + 1 <= now:
                 back.append(queue.popleft())
-        due = []
+        due: list[Delivery] = []
         while self._heap and self._heap[0][0] <= now:
             delivery = self._pop()
             (due if delivery.due <= now else back).append(delivery)

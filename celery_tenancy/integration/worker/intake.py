@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from celery.worker.consumer.consumer import logger as consumer_logger
 from kombu.common import ignore_errors
 
 from ..publisher import Publisher
@@ -26,7 +25,7 @@ class Intake:
         self._publishing = threading.RLock()
         self._consumers: dict[str, Any] = {}
         self._channels: list[Any] = []
-        self._handle: Callable[[Any], None] = consumer_logger.error
+        self._handle: Any = None
 
     @property
     def prefetch(self) -> int:

@@ -38,7 +38,7 @@ class Ledger:
     @contextlib.contextmanager
     def settling(self) -> Iterator[list[Settlement]]:
         """Lends a page of settlements to one script call, and takes them back if it fails."""
-        page = []
+        page: list[tuple[Settlement, Callable[[], None] | None]] = []
         with contextlib.suppress(IndexError):
             while self.unsettled and len(page) < PAGE:
                 page.append(self.unsettled.popleft())

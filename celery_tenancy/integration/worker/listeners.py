@@ -98,15 +98,15 @@ def _revoke(
     others = [each for each in ids if each not in set(ours)] if ours else ids
     if others:
         return original(panel, others, terminate=terminate, signal=signal, **options)
-    return control.ok(f"tasks {set(ours)} flagged as revoked")
+    return {"ok": f"tasks {set(ours)} flagged as revoked"}
 
 
 def _rate_limit(original: Any, panel: Any, task_name: str, rate_limit: Any, **options: Any) -> Any:
     try:
         if remote.set_task_rate(runtime_of(panel.app), task_name, rate_limit):
-            return control.ok("new rate limit set successfully")
+            return {"ok": "new rate limit set successfully"}
     except ConfigurationError as error:
-        return control.nok(str(error))
+        return {"error": str(error)}
     return original(panel, task_name, rate_limit, **options)
 
 

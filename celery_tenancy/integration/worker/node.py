@@ -15,6 +15,7 @@ from kombu import serialization
 from kombu.exceptions import OperationalError
 
 from ... import signals
+from ...rules.errors import ConfigurationError
 from ...store import reports
 from ...store.policy import Policy
 from ...store.work import News, Renewal
@@ -46,6 +47,13 @@ class Node:
         self.id = secrets.token_hex(6)
         self.accept = serialization.prepare_accept_content(self.app.conf.accept_content)
         self.tasks = {name: task for name, task in self.app.tasks.items() if isinstance(task, AbortableTask)}
+        for task in self.tasks.values():
+            if self.runtime.in_broker and task.max_deliveries not in (1, AbortableTask.max_deliveries):
+                raise ConfigurationError(
+                    f"{task.name}: max_deliveries needs the Redis backlog. In the broker's, acks_late decides."
+                )
+            if self.runtime.in_broker and task.max_deliveries == 1 and task.acks_late:
+                raise ConfigurationError(f"{task.name}: in the broker backlog, max_deliveries=1 needs acks_late=False.")
         limited = not consumer.disable_rate_limits
         rates = {task.plan: task.declared_rate if limited else None for task in self.tasks.values()}
         self.policy = Policy.of(self.runtime.settings, rates)

@@ -27,7 +27,7 @@ PROBLEM, BAD_INPUT, UNREACHABLE, NOT_FOUND = 1, 2, 3, 4
 class Failure(click.ClickException):
     def __init__(self, message: object, exit_code: int) -> None:
         super().__init__(printable(re.sub(r"://[^/\s]*@", "://***@", str(message))))
-        self.exit_code = exit_code
+        self.exit_code = exit_code  # type: ignore[misc]
 
 
 class Commands(click.Group):

@@ -46,7 +46,7 @@ _switch(Tenancy.drain, "Draining")
 def _cancel_scope(scope: dict[str, Any], yes: bool, as_json: bool, *, running: bool) -> None:
     label, api = scope_label(scope), open_tenancy()
     info = api.queue(scope["queue"]) if scope["queue"] else api.tenant(scope["tenant"]) if scope["tenant"] else None
-    total = info and info.waiting + info.scheduled
+    total = info.waiting + info.scheduled if info else None
     and_running = ", and abort those that run" if running else ""
     confirm(f"Cancel {'all' if total is None else f'the {total:,}'} waiting tasks of {label}{and_running}?", yes)
     with progress_bar("Cancelling", total) as advance:

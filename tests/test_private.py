@@ -1,0 +1,66 @@
+"""Pins the private parts of Celery, kombu and billiard that ``integration/private.py`` touches."""
+
+import inspect
+import re
+from types import SimpleNamespace
+
+import kombu
+import pytest
+from billiard.pool import ApplyResult
+from celery import Celery, chain, signature
+from celery.backends.base import Backend
+from celery.concurrency import asynpool, gevent, thread
+from celery.worker.consumer.tasks import Tasks
+from celery.worker.request import Request
+from kombu.utils import functional
+
+from celery_tenancy.integration import private
+from tests.harness.processes import ROOT
+
+
+def test_no_other_module_touches_a_private_attribute():
+    pattern = re.compile(r"(?<!self)(?<!cls)(?<!earlier)(?<!os)\._(?!_|make|replace)[a-z]\w*")
+    sources = [path for path in (ROOT / "celery_tenancy").rglob("*.py") if path.name != "private.py"]
+    assert {path.name: found for path in sources if (found := pattern.findall(path.read_text()))} == {}
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (Request, "_apply_result _already_revoked _already_cancelled _announce_revoked("),
+        (ApplyResult, "self._accepted self._worker_pid _write_to"),
+        (asynpool.AsynPool.flush, "job._accepted"),
+        (thread.ApplyResult, "self.f"),
+        (gevent.TaskPool, "self._pool"),
+        (Backend, "_call_task_errbacks("),
+        (Tasks.start, "channel_qos.can_consume"),
+        (kombu.Message, "_decoded_cache"),
+        (functional.retry_over_time, "sleep("),
+    ],
+)
+def test_the_names_are_still_there(owner, names):
+    assert [name for name in names.split() if name not in inspect.getsource(owner)] == []
+
+
+def test_the_announcement_has_the_arguments_that_we_replace():
+    assert list(inspect.signature(Request._announce_revoked).parameters)[1:] == [
+        "reason",
+        "terminated",
+        "signum",
+        "expired",
+    ]
+
+
+def test_chains_and_the_registry():
+    app = Celery(set_as_current=False)
+    assert isinstance(chain(signature("a"), signature("b")), private.Chain)
+    assert (private.registered_task(app, "celery.chord"), app.finalized) == (None, False)
+    assert app.tasks["celery.chord"] is private.registered_task(app, "celery.chord")
+
+
+def test_kombus_pool_is_made_without_connecting():
+    connection = kombu.Connection("redis://me:secret@127.0.0.1:1/3", transport_options={"socket_timeout": 7})
+    options = SimpleNamespace(**private.redis_pool(connection).connection_kwargs)
+    assert (options.username, options.password, options.db, options.socket_timeout) == ("me", "secret", 3, 7)
+    with pytest.raises(kombu.exceptions.OperationalError), private.library_errors(connection):
+        raise connection.connection_errors[0]
