@@ -43,7 +43,7 @@ def scratch_redis():
 @contextlib.contextmanager
 def scratch_rabbitmq():
     with tempfile.TemporaryDirectory() as folder:
-        server = RabbitMQ(folder, consumer_timeout=1800)
+        server = RabbitMQ(folder)
         try:
             yield server
         finally:

@@ -16,6 +16,7 @@ local worker, own_policy, serial, slots, served, settlements = unpack(request)
 local MOST_STEPS, MOST_BYTES, VISITS_A_PICK = 120, 1048576, 8
 -- How often a job that costs more than a lowered limit allows is looked at again.
 local OVERSIZE_RECHECK = 5000
+local TURN = 2
 
 local held_key = prefix .. 'held:' .. worker
 local reply, claims, steps, bytes = { false }, {}, 0, 0
@@ -32,11 +33,6 @@ end
 -- Whether this worker files the task's jobs as the policy in force does.
 local function is_expert(task)
   return (task.known or NONE)[own_policy] == (task.shape or '')
-end
-
-local function head_of(line)
-  local first = call('ZRANGE', prefix .. 'line:' .. line, '0', '0', 'WITHSCORES')
-  return first[1], tonumber(first[2])
 end
 
 -- Lanes that some worker could not run stand in a side line for their task.
@@ -122,14 +118,26 @@ local function try(lane)
   end
 end
 
+-- Among many tenants, changing from one to the next costs more than a tiny task takes. So a turn is
+-- as many tasks as fit in TURN milliseconds, while that stays a small part of one round of the tenants.
+local function take_turn(lane, entry)
+  local flow, queue = flow_of(lane)
+  local length = by_time and flow.ready == 1 and min(TURN / (flow.estimate or queue.estimate), queue.rivals / 8) or 1
+  local last = min(#claims + length, slots)
+  repeat
+    local started = try(lane)
+    entry[2], steps = entry[2] + (started and entry[3] or 0), steps + 1
+  until not started or #claims + 1 > last or not lane.line or lane.gate or bytes >= MOST_BYTES
+end
+
 -- Returns whether it ran out of work, rather than of slots or steps.
 local function fill()
   while #claims < slots and steps < MOST_STEPS and bytes < MOST_BYTES do
     local visited = visit_due(VISITS_A_PICK, serves)
     local lane, entry = pick()
     if not lane and visited == 0 then return true end
-    if lane and try(lane) then entry[2] = entry[2] + entry[3] end
-    steps = steps + visited + 1
+    if lane then take_turn(lane, entry) end
+    steps = steps + visited
   end
   visit_due(VISITS_A_PICK, serves, true)
 end

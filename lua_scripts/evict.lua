@@ -21,7 +21,7 @@ local function evict(number, job, lane)
     unindex(number, job, lane)
     hand_over(number, job, lane, 'released')
     touched[lane.queue] = true
-  elseif how == 'forget' and lane.broker and (job.back_at or job.due) < now - OVERDUE then
+  elseif how == 'forget' and lane.broker and (job.back_at or job.place / 100) < now - OVERDUE then
     take(number, job, lane)
     unindex(number, job, lane)
     erase(number)

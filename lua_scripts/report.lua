@@ -9,8 +9,8 @@
 
 local queue_names, tenant_ids = unpack(request)
 
-local function oldest_wait(key)
-  return max(now - first_score(key), 0)
+local function oldest_wait(scope, name)
+  return max(now - first_score(prefix .. 'ages:' .. scope .. ':' .. name) / 100, 0)
 end
 
 local unattended = (tonumber(meta[4]) or 0) <= now or first_score(TIMERS) < now - 1000
@@ -28,7 +28,7 @@ for index, name in ipairs(queue_names) do
   queue_rows[index] = {
     tiers = (fetch(queues, name) or NONE).tiers,
     due = call('ZCOUNT', scheduled, '-inf', now),
-    oldest_wait = max(oldest_wait(prefix .. 'ages:queue:' .. name), oldest_wait(scheduled)),
+    oldest_wait = max(oldest_wait('queue', name), now - first_score(scheduled)),
     paused = set.paused, paused_by = set.paused_by, draining = set.draining,
   }
 end
@@ -45,7 +45,7 @@ for index, id in ipairs(tenant_ids) do
   tenant_rows[index] = {
     tier = terms.name, weight = terms.weight, paused = terms.paused, draining = terms.draining,
     flows = tenant.flows, overrides = overrides, reason = held_by, usage = recent_usage(tenant),
-    oldest_wait = oldest_wait(prefix .. 'ages:tenant:' .. id),
+    oldest_wait = oldest_wait('tenant', id),
   }
 end
 local reply = encode({ now, queue_rows, tenant_rows })

@@ -49,14 +49,15 @@ end
 
 local function refuse(number, job, lane, gate, reason, wait)
   if job.back_at and wait <= SHORT_WAIT and job.back_at <= instant + SHORT_WAIT then return { 'keep', wait } end
+  local by = encode(gate.id, gate.rate, gate.cap)
   -- What changed is not what holds it.
-  if job.back_at and job.back_at > instant + SHORT_WAIT and job.refused_by == encode(gate.id, gate.rate, gate.cap) then
+  if job.back_at and job.back_at > instant + SHORT_WAIT and job.refused_by == by then
     return { 'keep', job.back_at - instant }
   end
   if job.state == 'waiting' and is_runnable(job, lane) then count(lane, 'runnable', -1) end
   job.refusals = min((job.refusals or 0) + 1, 10)
   local countdown = countdown_for(number, job, lane, gate, reason, wait)
-  job.back_at, job.refused_at, job.refused_by = instant + countdown, instant, encode(gate.id, gate.rate, gate.cap)
+  job.back_at, job.refused_at, job.refused_by = instant + countdown, instant, by
   put(jobs, number, job)
   report_hold(lane, gate, reason, countdown)
   return { 'later', lane.queue, terms_of(lane.tenant).name, countdown }
@@ -64,7 +65,8 @@ end
 
 local function answer_for_missing(number, id)
   -- The mark outlives this answer only for the sake of a resend.
-  if call('PEXPIRE', prefix .. 'withdrawn:' .. number, '900000') + call('EXISTS', prefix .. 'revoked:id:' .. id) > 0 then
+  local withdrawn = call('PEXPIRE', prefix .. 'withdrawn:' .. number, '900000') == 1
+  if withdrawn or call('EXISTS', prefix .. 'revoked:id:' .. id) == 1 then
     return { 'cancelled' }
   end
   local done = call('GET', prefix .. 'done:' .. id)

@@ -23,9 +23,9 @@ local lane = fetch(lanes, job.lane)
 local status = { state = 'PENDING', queue = lane.queue, tenant = lane.tenant, task = lane.task }
 if job.state == 'running' then
   status.state = 'RUNNING'
-elseif job.due > now then
+elseif job.state == 'scheduled' and job.place / 100 > now then
   status.state = job.retry and 'SCHEDULED_FOR_RETRY' or 'SCHEDULED'
-  status.reason, status.countdown = 'countdown', job.due - now
+  status.reason, status.countdown = 'countdown', job.place / 100 - now
 else
   local gate, reason, wait = worst_refusal(gates_of(lane, job))
   if job.retry then status.state = 'SCHEDULED_FOR_RETRY' end

@@ -89,9 +89,11 @@ def test_a_task_held_back_20_times_runs_once_and_its_message_does_not_grow(any_f
     assert fleet.labels(tenant="acme") == ["first", "held", "next"]
 
 
-def test_a_wait_of_three_times_the_brokers_timeout_runs_once(any_fleet):
-    timeout = RabbitMQ.CONSUMER_TIMEOUT
+def test_a_wait_of_three_times_the_brokers_timeout_runs_once(any_fleet, backlog, cleanup, tmp_path):
+    timeout = 4
     options = {"broker_transport_options": {"visibility_timeout": timeout, "unacked_restore_interval": 1}}
+    if "broker_url" in backlog:
+        options = {"broker_url": cleanup(RabbitMQ(tmp_path, consumer_timeout=timeout)).url}
     fleet = any_fleet(tenancy_tiers={"free": {"rate_limit": f"1/{3 * timeout}s"}}, **options)
     workers = fleet.workers(2)
     results = [fleet.keyed.delay("acme", number) for number in range(2)]

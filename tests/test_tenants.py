@@ -194,7 +194,7 @@ def test_a_tiers_queue_gives_way_to_the_call_and_to_task_routes(any_fleet):
     fleet.worker()
     results[0].get(20)
     assert fleet.status(results[1]).reason == "no-worker"
-    worker = fleet.worker("-Q", routed)
+    worker = fleet.worker("-Q", f"{routed},{named}", "-X", named)
     results[1].get(20)
     fleet.app.control.add_consumer(named, destination=[worker.hostname], reply=True, timeout=20)
     results[2].get(20)

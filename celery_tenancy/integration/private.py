@@ -1,4 +1,4 @@
-"""Every touch of a private part of Celery, kombu or billiard. ``tests/test_private.py`` pins each one."""
+"""Every touch of a private part of Celery, kombu, billiard or redis-py. ``tests/test_private.py`` pins each one."""
 
 from __future__ import annotations
 
@@ -42,6 +42,10 @@ def redis_pool(connection: Any) -> Any:
     for option in set(channel.from_transport_options) & set(connection.transport_options):
         setattr(channel, option, connection.transport_options[option])
     return channel._get_pool()
+
+
+def socket_of(redis_connection: Any) -> int:
+    return int(redis_connection._sock.fileno())
 
 
 def library_errors(connection: Any) -> Any:

@@ -30,7 +30,7 @@ class Tenant(str):
 def key_text(value: object) -> str | None:
     """The one spelling of a text, an integer or a UUID; None for anything else."""
     if isinstance(value, str):
-        return str.__str__(value)
+        return value if type(value) is str else str.__str__(value)
     if isinstance(value, int) and not isinstance(value, bool) and value.bit_length() < 4096:
         return int.__repr__(value)
     return str(value) if isinstance(value, UUID) else None

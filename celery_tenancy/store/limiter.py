@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from redis.exceptions import NoScriptError
+
 from ..rules.errors import InvalidTask
 from ..rules.limits import Decision
 from ..rules.rates import Rate
-from .link import pack
+from .link import pack, read_reply, send_script
 from .policy import stored
 from .scripts import script
 
@@ -15,17 +17,33 @@ from .scripts import script
 class LimiterCall:
     def __init__(self, prefix: str, name: str, rate: Rate) -> None:
         self._meta, self._name, self._rate = f"{prefix}meta".encode(), name, stored(rate)
-        self._script = script("acquire")
         self._first_use = True
 
-    def command(self, action: str, group: str | None, cost: float) -> tuple[Any, ...]:
-        request = pack((self._name, group or False, self._rate, cost, action, self._first_use))
-        return "EVALSHA", self._script.digest, b"1", self._meta, request
+    def _words(self, action: str, group: str | None, cost: float) -> tuple[bytes, bytes]:
+        return self._meta, pack((self._name, group or False, self._rate, cost, action, self._first_use))
 
-    def with_source(self, command: tuple[Any, ...]) -> tuple[Any, ...]:
-        return "EVAL", self._script.source, *command[2:]
+    def ask(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
+        pool, words = client.connection_pool, self._words(action, group, cost)
+        connection = pool.get_connection()
+        try:
+            send_script(connection, "acquire", words)
+            reply = read_reply(connection, "acquire", words)
+        except BaseException:
+            # The reply may still be on its way, and the pool's next user must not get it.
+            connection.disconnect()
+            raise
+        finally:
+            pool.release(connection)
+        return self._decision(reply)
 
-    def decision(self, reply: bytes | str) -> Decision:
+    async def ask_async(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
+        lua, words = script("acquire"), self._words(action, group, cost)
+        try:
+            return self._decision(await client.evalsha(lua.digest, 1, *words))
+        except NoScriptError:
+            return self._decision(await client.eval(lua.source, 1, *words))
+
+    def _decision(self, reply: bytes | str) -> Decision:
         self._first_use = False
         acquired, remaining, retry_after, reset_in = map(float, reply.split())
         if retry_after < 0:

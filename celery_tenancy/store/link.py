@@ -54,6 +54,24 @@ def unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, unicode_errors="surrogateescape")
 
 
+def _send(connection: Any, *words: bytes) -> None:
+    # redis-py's client costs more a call than Redis does, so scripts go straight to its connection.
+    parts = [b"$%d\r\n%b\r\n" % (len(word), word) for word in words]
+    connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
+
+
+def send_script(connection: Any, name: str, words: Sequence[bytes]) -> None:
+    _send(connection, b"EVALSHA", script(name).digest, b"1", *words)
+
+
+def read_reply(connection: Any, name: str, words: Sequence[bytes]) -> Any:
+    try:
+        return connection.read_response(disable_decoding=True)
+    except exceptions.NoScriptError:
+        _send(connection, b"EVAL", script(name).source, b"1", *words)
+        return connection.read_response(disable_decoding=True)
+
+
 class Session:
     """One connection, used by one caller at a time. Its id and serial make a send recognisable."""
 
@@ -67,15 +85,50 @@ class Session:
         self._connected = False
         self.connection.disconnect()
 
-    def ask(self, *words: bytes) -> Any:
-        # redis-py's client costs more a call than Redis does, so scripts go straight to its connection.
-        parts = [b"$%d\r\n%b\r\n" % (len(word), word) for word in words]
+    def send(self, name: str, words: Sequence[bytes]) -> None:
         if not self._connected:
             # Only this way of connecting asks Sentinel for the primary.
             self.connection.connect()
             self._connected = True
-        self.connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
-        return self.connection.read_response(disable_decoding=True)
+        send_script(self.connection, name, words)
+
+
+class Call:
+    """One call of a script. A caller with other things to do can ``send`` it first, and take its reply later."""
+
+    def __init__(self, link: Link, session: Session, name: str, words: Sequence[bytes]) -> None:
+        self._link, self._session, self._name, self._words = link, session, name, words
+        self._sent = False
+
+    def send(self) -> Any:
+        """Returns the connection on which the reply will come, or None if ``reply`` has to try afresh."""
+        try:
+            self._session.send(self._name, self._words)
+        except exceptions.RedisError:
+            self._session.disconnect()
+            return None
+        self._sent = True
+        return self._session.connection
+
+    def reply(self, patience: Iterable[float] = ONCE_MORE) -> Any:
+        session, pauses = self._session, iter(patience)
+        try:
+            while True:
+                try:
+                    if not self._sent:
+                        session.send(self._name, self._words)
+                    return read_reply(session.connection, self._name, self._words)
+                except BaseException as error:
+                    # Also after a time limit or a signal: the reply may still be on its way.
+                    session.disconnect()
+                    self._sent, pause = False, next(pauses, None) if isinstance(error, OUTAGES) else None
+                    if pause is None:
+                        raise
+                time.sleep(pause)
+        except exceptions.RedisError as error:
+            raise self._link.unavailable(error) from error
+        finally:
+            self._link.idle.append(session)
 
 
 class Link:
@@ -84,7 +137,7 @@ class Link:
         self._pool = pool
         self._client = redis.Redis(connection_pool=pool)
         self._meta, self._rules = f"{prefix}meta".encode(), pack(rules)
-        self._idle: list[Session] = []
+        self.idle: list[Session] = []
         self._pid = os.getpid()
 
     @property
@@ -95,7 +148,7 @@ class Link:
             return f"{options['host']}:{options.get('port', 6379)}"
         return str(options.get("path") or f"Sentinel service {getattr(self._pool, 'service_name', '')}")
 
-    def _unavailable(self, error: Exception) -> StoreUnavailable:
+    def unavailable(self, error: Exception) -> StoreUnavailable:
         if isinstance(error, exceptions.OutOfMemoryError):
             return StoreUnavailable(f"Redis at {self.address} is full: {error}")
         cannot = "Cannot reach" if isinstance(error, OUTAGES) else "Cannot use"
@@ -107,47 +160,28 @@ class Link:
         try:
             yield self._client
         except exceptions.RedisError as error:
-            raise self._unavailable(error) from error
+            raise self.unavailable(error) from error
 
     def _checkout(self) -> Session:
         if self._pid != os.getpid():
-            self._idle, self._pid = [], os.getpid()
+            self.idle, self._pid = [], os.getpid()
         try:
-            return self._idle.pop()
+            return self.idle.pop()
         except IndexError:
             return Session(self._pool.connection_class(**self._pool.connection_kwargs))
 
-    def run(
-        self,
-        name: str,
-        request: object | Callable[[Session], object],
-        payloads: Sequence[bytes] = (),
-        patience: Iterable[float] = ONCE_MORE,
-    ) -> Any:
-        """Runs a script and returns its raw reply. ``request`` may be made from the session."""
-        session, lua = self._checkout(), script(name)
+    def prepare(self, name: str, request: object | Callable[[Session], object], payloads: Sequence[bytes] = ()) -> Call:
+        """``request`` may be made from the session."""
+        session = self._checkout()
         session.serial += 1
-        words = (b"1", self._meta, pack(request(session) if callable(request) else request), self._rules, *payloads)
-        pauses = iter(patience)
-        while True:
-            try:
-                try:
-                    reply = session.ask(b"EVALSHA", lua.digest, *words)
-                except exceptions.NoScriptError:
-                    reply = session.ask(b"EVAL", lua.source, *words)
-            except BaseException as error:
-                # Also after a time limit or a signal: the reply may still be on its way.
-                session.disconnect()
-                pause = next(pauses, None) if isinstance(error, OUTAGES) else None
-                if pause is not None:
-                    time.sleep(pause)
-                    continue
-                self._idle.append(session)
-                if isinstance(error, exceptions.RedisError):
-                    raise self._unavailable(error) from error
-                raise
-            self._idle.append(session)
-            return reply
+        packed = pack(request(session) if callable(request) else request)
+        return Call(self, session, name, (self._meta, packed, self._rules, *payloads))
+
+    def run(
+        self, name: str, request: object, payloads: Sequence[bytes] = (), patience: Iterable[float] = ONCE_MORE
+    ) -> Any:
+        """Runs a script and returns its raw reply."""
+        return self.prepare(name, request, payloads).reply(patience)
 
     def call(
         self, name: str, request: object, payloads: Sequence[bytes] = (), patience: Iterable[float] = ONCE_MORE

@@ -43,7 +43,8 @@ def _record(**fields: object) -> dict[str, Any]:
 
 def rules_of(settings: Settings) -> dict[str, Any]:
     return {
-        "tiers": {name: _record(**vars(tier)) for name, tier in settings.tiers.items()},
+        # Each is packed by itself, so that a script unpacks only those that it needs.
+        "tiers": {name: pack(_record(**vars(tier))) for name, tier in settings.tiers.items()},
         "default_tier": settings.default_tier or False,
         "scheduling": settings.scheduling,
         "status_ttl": str(round(settings.status_ttl * 1000)),

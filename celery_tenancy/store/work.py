@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .link import Link, endlessly, unpack
+from .link import Call, Link, endlessly, unpack
 from .policy import Policy
 
 #: The scripts' stand-in for "never", in milliseconds.
@@ -61,9 +61,13 @@ def claim(
     slots: int,
     queues: Sequence[tuple[str, float, float]],
     settlements: Sequence[Settlement],
-) -> tuple[list[Claim], float | None, News]:
+) -> Call:
+    return link.prepare("claim", (worker, policy, serial, slots, queues, settlements))
+
+
+def claimed(call: Call, worker: str) -> tuple[list[Claim], float | None, News]:
     """The wait is in milliseconds, and None if Redis does not know this worker."""
-    summary, *messages = link.run("claim", (worker, policy, serial, slots, queues, settlements))
+    summary, *messages = call.reply()
     rows, wait, *news = unpack(summary)
     claims = [
         Claim(Grant(worker, *row[:5]), row[5], row[6], message) for row, message in zip(rows, messages, strict=True)

@@ -7,8 +7,6 @@ import math
 import time
 from typing import Any
 
-from redis.exceptions import NoScriptError
-
 from ..rules import settings
 from ..rules.limits import Decision, checked_cost, group_key, limit_name
 from ..rules.rates import RateText, parse_rate
@@ -39,9 +37,9 @@ class _Limiter:
         prefix = link.key_prefix(settings.key_prefix("key_prefix", key_prefix), global_keyprefix)
         self._call = LimiterCall(prefix, self.name, self.rate)
 
-    def _command(self, action: str, key: object, cost: float) -> tuple[Any, ...]:
+    def _checked(self, key: object, cost: float) -> tuple[str | None, float]:
         group = None if key is _ONE_GROUP else group_key(self._what, key)
-        return self._call.command(action, group, 1 if cost == 1 else checked_cost(self._what, cost))
+        return group, 1 if cost == 1 else checked_cost(self._what, cost)
 
     @staticmethod
     def _deadline(timeout: Duration | None) -> float:
@@ -62,11 +60,7 @@ class RateLimiter(_Limiter):
     """``client`` is a ``redis.Redis``. Limiters and tasks that use one ``name`` share one budget."""
 
     def _ask(self, action: str, key: object, cost: float) -> Decision:
-        command = self._command(action, key, cost)
-        try:
-            return self._call.decision(self._client.execute_command(*command))
-        except NoScriptError:
-            return self._call.decision(self._client.execute_command(*self._call.with_source(command)))
+        return self._call.ask(self._client, action, *self._checked(key, cost))
 
     def acquire(self, key: object = _ONE_GROUP, cost: float = 1) -> Decision:
         """Spends ``cost`` if every window has room for it, and else nothing."""
@@ -92,11 +86,7 @@ class AsyncRateLimiter(_Limiter):
     """``RateLimiter`` for a ``redis.asyncio.Redis``."""
 
     async def _ask(self, action: str, key: object, cost: float) -> Decision:
-        command = self._command(action, key, cost)
-        try:
-            return self._call.decision(await self._client.execute_command(*command))
-        except NoScriptError:
-            return self._call.decision(await self._client.execute_command(*self._call.with_source(command)))
+        return await self._call.ask_async(self._client, action, *self._checked(key, cost))
 
     async def acquire(self, key: object = _ONE_GROUP, cost: float = 1) -> Decision:
         return await self._ask("acquire", key, cost)

@@ -20,7 +20,7 @@ local function charge_turn(lane)
     queue.clock = queue.clock + 1
     flow.clock = queue.clock
   end
-  reorder(lane.tenant, lane.queue, flow, queue)
+  moved_flows[flow] = lane
   return estimate
 end
 
@@ -40,5 +40,5 @@ local function correct_turn(lane, estimate, runtime)
   flow.clock = min(clock, max(clock - unwanted / weight, queue.clock + 1e-3))
   -- A refund must not put this flow ahead of the next newcomer.
   if flow.ready > 0 then queue.clock = min(queue.clock, flow.clock - 1e-3) end
-  reorder(lane.tenant, lane.queue, flow, queue)
+  moved_flows[flow] = lane
 end

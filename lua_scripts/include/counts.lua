@@ -51,7 +51,7 @@ end
 
 local function count(lane, field, change)
   local flow, queue = flow_of(lane)
-  local tier = tier_counts(queue, flow.tier)
+  local tier = queue.tiers[flow.tier] or tier_counts(queue, flow.tier)
   lane[field], flow[field], tier[field] = lane[field] + change, flow[field] + change, tier[field] + change
 end
 
@@ -71,7 +71,7 @@ local function save_counts()
     if gone then lanes.rows[id] = false end
     if gone or aged_lanes[id] then
       for _, key in ipairs({ prefix .. 'ages:queue:' .. lane.queue, prefix .. 'ages:tenant:' .. lane.tenant }) do
-        if gone then defer('ZREM', key, id) else defer('ZADD', key, lane.since or NEVER, id) end
+        if gone then defer('ZREM', key, id) else defer('ZADD', key, lane.place or NEVER, id) end
       end
     end
   end

@@ -71,7 +71,7 @@ for index, job in ipairs(sent) do
   filed[job.lane] = lane
   sequence = sequence + 1
   local number, delay = string.format('%d', sequence), job.delay
-  job.lane, job.due, job.expires = lane.id, now, job.ttl and now + job.ttl
+  job.lane, job.place, job.expires = lane.id, sequence, job.ttl and now + job.ttl
   job.delay, job.ttl = nil, nil
   if broker then
     placements[index] = { number, lane.queue, terms_of(lane.tenant).name }

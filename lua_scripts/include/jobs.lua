@@ -1,19 +1,13 @@
 -- A job is one send of a task. It is `waiting`, `scheduled` or `running` in one lane, until it ends.
+-- Its `place` in the lane is when it became due, in hundredths of a millisecond.
 --@include lines
 
 local finished = {}
 
-local function set_head(lane, head, since)
-  local key = lane.line and lanes_key(lane.line, lane.tenant)
-  if key and not head then
-    leave(lane)
-  elseif key then
-    call('ZREM', key, member_of(lane))
-  end
-  lane.head, lane.since, lane.passes, lane.lost_turns, lane.lost_at = head, since, nil, nil, nil
-  aged_lanes[lane.id] = true
-  if not lane.line then return end
-  call('ZADD', key, order_of(lane), member_of(lane))
+local function set_head(lane, head, place)
+  if lane.line and not head then leave(lane) end
+  lane.head, lane.place, lane.passes, lane.lost_turns, lane.lost_at = head, place, nil, nil, nil
+  moved_lanes[lane], aged_lanes[lane.id] = true, true
   if lane.gate then arm(lane.gate, now, 'XX') end
 end
 
@@ -26,11 +20,11 @@ end
 local function make_waiting(number, job, lane)
   job.state = 'waiting'
   put(jobs, number, job)
-  call('ZADD', prefix .. 'lane:' .. lane.id, job.due, number)
+  call('ZADD', prefix .. 'lane:' .. lane.id, job.place, number)
   count(lane, 'waiting', 1)
   if is_runnable(job, lane) then count(lane, 'runnable', 1) end
-  if not lane.head or job.due < lane.since or (job.due == lane.since and number < lane.head) then
-    set_head(lane, number, job.due)
+  if not lane.head or job.place < lane.place or (job.place == lane.place and number < lane.head) then
+    set_head(lane, number, job.place)
   end
   if lane.broker then return end
   if not lane.line then
@@ -42,10 +36,10 @@ local function make_waiting(number, job, lane)
 end
 
 local function make_scheduled(number, job, lane, at)
-  job.state, job.due = 'scheduled', ceil(at)
+  job.state, job.place = 'scheduled', ceil(at) * 100
   put(jobs, number, job)
   call('ZADD', prefix .. 'lane:' .. lane.id, NEVER, number)
-  call('ZADD', prefix .. 'scheduled:' .. lane.queue, job.due, number)
+  call('ZADD', prefix .. 'scheduled:' .. lane.queue, ceil(at), number)
   count(lane, 'scheduled', 1)
   aged_lanes[lane.id] = true
   rouse(lane.queue)
@@ -134,6 +128,7 @@ end
 
 -- Ends every script that changes jobs. PUBLISH comes last, since an ACL may forbid it.
 local function commit()
+  update_lines()
   save_counts()
   save(jobs)
   save(controls)

@@ -14,16 +14,43 @@ local function lanes_key(line, tenant)
 end
 
 local function order_of(lane)
-  return lane.priority * 1e13 + lane.since
+  return lane.priority * 9e14 + lane.place
 end
 
--- Equal orders sort by member, so the member starts with the job's number.
-local function member_of(lane)
-  return lane.head .. lane.id
+-- A whole number, because Redis is several times slower to sort a short set by fractions.
+local function score_of(tenant, flow)
+  return math.floor(flow.clock * (by_time and 1000 or 2)) + band(terms_of(tenant))
+end
+
+-- Lanes whose first job has changed, and flows whose clock or band has. They move when a line is next read.
+local moved_lanes, moved_flows = {}, {}
+
+local function update_lines()
+  for lane in pairs(moved_lanes) do
+    if lane.line then call('ZADD', lanes_key(lane.line, lane.tenant), order_of(lane), lane.id) end
+    moved_lanes[lane] = nil
+  end
+  for flow, owner in pairs(moved_flows) do
+    if flow.ready > 0 then
+      local score = score_of(owner.tenant, flow)
+      call('ZADD', prefix .. 'line:' .. ready_line(owner.queue), 'XX', score, owner.tenant)
+      for side in pairs(fetch(queues, owner.queue).sides or NONE) do
+        call('ZADD', prefix .. 'line:' .. ready_line(owner.queue, side), 'XX', score, owner.tenant)
+      end
+    end
+    moved_flows[flow] = nil
+  end
+end
+
+-- The line's first tenant and its score.
+local function head_of(line)
+  update_lines()
+  local first = call('ZRANGE', prefix .. 'line:' .. line, '0', '0', 'WITHSCORES')
+  return first[1], tonumber(first[2])
 end
 
 local function first_lane(line, tenant)
-  return fetch(lanes, call('ZRANGE', lanes_key(line, tenant), '0', '0')[1]:sub(-24))
+  return fetch(lanes, call('ZRANGE', lanes_key(line, tenant), '0', '0')[1])
 end
 
 -- Queues with news for a sleeping worker; 'all' if only some workers can use it.
@@ -40,10 +67,10 @@ local function arm(gate_id, at, condition)
   call('ZADD', TIMERS, condition, min(ceil(at), NEVER), gate_id)
 end
 
-local function join(lane, line, clock)
+local function join(lane, line, score)
   lane.line = line
-  call('ZADD', lanes_key(line, lane.tenant), order_of(lane), member_of(lane))
-  call('ZADD', prefix .. 'line:' .. line, 'LT', clock + band(terms_of(lane.tenant)), lane.tenant)
+  call('ZADD', lanes_key(line, lane.tenant), order_of(lane), lane.id)
+  call('ZADD', prefix .. 'line:' .. line, 'LT', score, lane.tenant)
 end
 
 local function count_side(queue, task, change)
@@ -56,7 +83,7 @@ end
 local function leave(lane)
   local line, flow, queue = lane.line, flow_of(lane)
   local key = lanes_key(line, lane.tenant)
-  call('ZREM', key, member_of(lane))
+  call('ZREM', key, lane.id)
   if call('EXISTS', key) == 0 then call('ZREM', prefix .. 'line:' .. line, lane.tenant) end
   if not lane.gate then
     count(lane, 'runnable', -lane.runnable)
@@ -88,7 +115,7 @@ local function make_ready(lane)
   flow.ready = flow.ready + 1
   if lane.side then count_side(queue, lane.side, 1) end
   count(lane, 'runnable', lane.waiting)
-  join(lane, ready_line(lane.queue, lane.side), flow.clock)
+  join(lane, ready_line(lane.queue, lane.side), score_of(lane.tenant, flow))
   rouse(lane.queue, lane.side and 'all')
 end
 
@@ -100,7 +127,7 @@ local function park(lane, gate_id, step, at)
   state.clock, state.queue = (state.clock or 0) + 1e-6, (not state.clock or state.queue == lane.queue) and lane.queue
   flow_of(lane)
   lane.gate = gate_id
-  join(lane, 'gate:' .. gate_id, state.clock + step)
+  join(lane, 'gate:' .. gate_id, state.clock + step + band(terms_of(lane.tenant)))
   arm(gate_id, at, 'LT')
 end
 
@@ -108,16 +135,6 @@ local function pausing_gate(lane)
   if terms_of(lane.tenant).paused then return 'tenant:' .. lane.tenant end
   if control('queue', lane.queue).paused then return 'queue:' .. lane.queue end
   if control('task', lane.task).paused then return 'task:' .. lane.task end
-end
-
--- Follows a change of the flow's clock or band.
-local function reorder(tenant_id, queue_name, flow, queue)
-  if flow.ready == 0 then return end
-  local score = flow.clock + band(terms_of(tenant_id))
-  call('ZADD', prefix .. 'line:' .. ready_line(queue_name), 'XX', score, tenant_id)
-  for side in pairs(queue.sides or NONE) do
-    call('ZADD', prefix .. 'line:' .. ready_line(queue_name, side), 'XX', score, tenant_id)
-  end
 end
 
 -- Brings what a tenant already has in Redis under its current terms.
@@ -133,8 +150,7 @@ local function apply_terms(id)
       from[field] = from[field] - flow[field]
       to[field] = to[field] + flow[field]
     end
-    flow.tier = tier
-    reorder(id, name, flow, queue)
+    flow.tier, moved_flows[flow] = tier, { tenant = id, queue = name }
     rouse(name)
   end
   arm('tenant:' .. id, now, 'XX')

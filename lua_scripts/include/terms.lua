@@ -5,7 +5,13 @@ local rules = decode((tonumber(meta[4]) or 0) > now and meta[5] or ARGV[2])
 local by_time = rules.scheduling == 'weighted-fair-queue'
 
 local NO_TENANT = { name = '', weight = 1 }
-local known_terms = {}
+local known_terms, unpacked_tiers = {}, {}
+
+local function tier_named(name)
+  if not rules.tiers[name] then return end
+  unpacked_tiers[name] = unpacked_tiers[name] or decode(rules.tiers[name])
+  return unpacked_tiers[name]
+end
 
 local function control(scope, name)
   return fetch(controls, scope .. ':' .. name) or NONE
@@ -13,10 +19,10 @@ end
 
 local function read_terms(id, resolved)
   local set, tenant = control('tenant', id), fetch(tenants, id)
-  local tier = rules.tiers[set.tier or false]
-    or rules.tiers[resolved or false]
-    or rules.tiers[tenant and tenant.tier or false]
-    or rules.tiers[rules.default_tier]
+  local tier = tier_named(set.tier)
+    or tier_named(resolved)
+    or tier_named(tenant and tenant.tier)
+    or tier_named(rules.default_tier)
     or NO_TENANT
   if set == NONE then return tier end
 
@@ -46,7 +52,8 @@ end
 local function band(terms)
   if rules.scheduling ~= 'strict-priority' then return 0 end
   local rank = 0
-  for _, tier in pairs(rules.tiers) do
+  for name in pairs(rules.tiers) do
+    local tier = tier_named(name)
     if tier.weight > terms.weight then
       rank = rank + 2
     elseif tier.weight == terms.weight then

@@ -72,8 +72,8 @@ end
 
 local function visit(gate_id, served, is_full)
   local line = 'gate:' .. gate_id
-  local first = call('ZRANGE', prefix .. 'line:' .. line, '0', '0', 'WITHSCORES')
-  local lane, gate, reason, wait = first_lane(line, first[1]), { id = gate_id }, nil, nil
+  local tenant, score = head_of(line)
+  local lane, gate, reason, wait = first_lane(line, tenant), { id = gate_id }, nil, nil
   for _, candidate in ipairs(gates_for_turn(lane)) do
     if candidate.id == gate_id then
       gate, reason, wait = candidate, refusal(candidate)
@@ -89,7 +89,7 @@ local function visit(gate_id, served, is_full)
   if is_full and served[state_of(gate_id).queue] then return arm(gate_id, now, 'XX') end
 
   local state, tenant_band = change_gate(gate_id), band(terms_of(lane.tenant))
-  state.clock = by_time and max(state.clock, tonumber(first[2])) or state.clock + 1
+  state.clock = by_time and max(state.clock, score) or state.clock + 1
   call('ZADD', prefix .. 'line:' .. line, state.clock + step_at(gate, lane) + tenant_band, lane.tenant)
   leave(lane)
   lane.passes = lane.passes or {}

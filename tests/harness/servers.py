@@ -104,11 +104,7 @@ def replicated(folder, *options):
 
 
 class RabbitMQ(Process):
-    """Its consumer timeout is a few seconds, and is checked often."""
-
-    CONSUMER_TIMEOUT = 4
-
-    def __init__(self, folder, consumer_timeout=CONSUMER_TIMEOUT):
+    def __init__(self, folder, consumer_timeout=1800):
         folder, port, mapper = Path(folder), free_port(), free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{port}//"
         (folder / "plugins").write_text("[].")

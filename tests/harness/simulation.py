@@ -52,7 +52,7 @@ class ScriptWorker:
 
     def call(self, slots, settlements=(), resend=False):
         self.serial += not resend
-        claims, self.wait, news = work.claim(
+        call = work.claim(
             self.link,
             worker=self.id,
             policy=self.policy.digest,
@@ -61,6 +61,7 @@ class ScriptWorker:
             queues=[(name, self.shares.clock(name), self.shares.stride(name)) for name in self.queues],
             settlements=list(settlements),
         )
+        claims, self.wait, news = work.claimed(call, self.id)
         if news.has_endings:
             write_endings(self.runtime, self.queues)
         return [self._describe(claim) for claim in claims]

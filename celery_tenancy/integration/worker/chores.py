@@ -93,10 +93,10 @@ class Chore:
     def attach(self, hub: Any) -> None:
         """Runs on the worker's event loop instead. A pipe wakes it, because ``call_soon`` may not."""
         self._hub, self._timer_at = hub, math.inf
-        hub.add_reader(self._reader, self._run_on_hub)
+        hub.add_reader(self._reader, self.run_on_hub)
         self.poke()
 
-    def _run_on_hub(self) -> None:
+    def run_on_hub(self) -> None:
         pause = self._run()
         if pause == 0:
             self.poke()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.concurrency.solo import TaskPool as SoloPool
 from celery.exceptions import TaskRevokedError
 
@@ -19,6 +20,9 @@ class Source(Protocol):
     """Where our tasks come from."""
 
     def has_work(self) -> bool: ...
+
+    def collect(self) -> None:
+        """Takes in what has arrived since the last call."""
 
     def fill(self, free: int) -> int:
         """Starts up to ``free`` tasks, and returns how many."""
@@ -36,11 +40,14 @@ class Dispatcher:
     def __init__(self, consumer: Any) -> None:
         self._consumer, self._pool = consumer, consumer.pool
         self.runs_inline = isinstance(self._pool, SoloPool)
+        self.has_children = bool(consumer.hub) and isinstance(self._pool, PreforkPool)
         self.sources: list[Source] = []
         #: False while the consumer is not running, and from the start of a shutdown.
         self.active = False
         #: Each request that has a slot, with the pool's job for it.
         self.busy: dict[Any, Any] = {}
+        #: Free slots that a source has asked Redis to fill.
+        self.promised = 0
         self._ordinary: deque[Any] = deque()
         self._calls: deque[Callable[[], object]] = deque()
         self._odd_slot = 0
@@ -96,7 +103,9 @@ class Dispatcher:
 
     def _pump(self) -> float | None:
         self.run_calls()
-        free = max(self.capacity - len(self.busy), 0) if self.active else 0
+        for source in self.sources:
+            source.collect()
+        free = max(self.capacity - len(self.busy) - self.promised, 0) if self.active else 0
         if self._ordinary and free:
             share = free
             if any(source.has_work() for source in self.sources):

@@ -56,7 +56,7 @@ class BrokerSource:
 
     def give_back(self) -> None:
         """Returns to the broker every message that has not started."""
-        self._sort_arrivals()
+        self.collect()
         for delivery in self._holding.drain():
             self._node.intake.reject(delivery.message, requeue=True)
 
@@ -76,7 +76,7 @@ class BrokerSource:
         while self._outbound:
             self._publish_outbound()
 
-    def _sort_arrivals(self) -> None:
+    def collect(self) -> None:
         while self._arrivals:
             delivery = self._arrivals.popleft()
             self._shares.weigh(delivery.queue, "", self._settings.broker_queue_weight(delivery.queue))
@@ -88,7 +88,6 @@ class BrokerSource:
         try:
             if free and time.monotonic() >= self._poll_at:
                 self._poll()
-            self._sort_arrivals()
             if self._changed:
                 self._changed = False
                 self._holding.reconsider()
@@ -108,6 +107,7 @@ class BrokerSource:
     def _poll(self) -> None:
         # A consumer's prefetch cannot be raised on a quorum queue, but basic_get is not held to it.
         got = [self._holding.has_room and self._node.intake.get(name, PAGE) for name in self._clogged()]
+        self.collect()
         self._poll_at = 0 if PAGE in got else time.monotonic() + POLL_SECONDS
 
     def _pick(self, free: int) -> list[tuple[Delivery, float]]:
@@ -129,16 +129,17 @@ class BrokerSource:
         node, picked = self._node, self._pick(free)
         if not picked:
             return 0
+        page = self._ledger.next_page()
         offers = [(str(each.job), str(each.message.headers["id"]), str(each.ticket)) for each, _ in picked]
         try:
-            with self._ledger.settling() as settlements:
+            with self._ledger.settling(page):
                 answers, news = work.start(
                     node.runtime.link,
                     worker=node.id,
                     policy=node.policy.digest,
                     longest=self._holding.longest,
                     offers=offers,
-                    settlements=settlements,
+                    settlements=[settlement for settlement, _ in page],
                 )
         except OperationalError:
             for delivery, _ in reversed(picked):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
@@ -12,18 +13,36 @@ from kombu.exceptions import OperationalError
 
 from ...rules.shares import Shares
 from ...store import work
+from ...store.link import Call
 from ...store.messages import Envelope
 from ...store.work import Claim
+from .. import private
 from ..context import carried_tenant
 from ..endings import as_message
 from ..filing import checked_priority, lane_of
 from .chores import RETRY_SECONDS
+from .ledger import Page
 from .runs import Run
 
 if TYPE_CHECKING:
     from .node import Node
 
 logger = logging.getLogger(__name__)
+
+
+#: After this, the reply to a claim is waited for outright, and so under the socket's timeout.
+OVERDUE_SECONDS = 5
+
+
+@dataclass(slots=True)
+class Flight:
+    """A claim that has been sent."""
+
+    call: Call
+    free: int
+    page: Page
+    socket: int
+    overdue_at: float
 
 
 class RedisSource:
@@ -37,6 +56,7 @@ class RedisSource:
         #: Redis has this worker down as idle, and will rouse it rather than another.
         self._asleep = False
         self._behind = False
+        self._flight: Flight | None = None
 
     def rouse(self) -> None:
         self._roused = True
@@ -46,6 +66,8 @@ class RedisSource:
         return self._roused or time.monotonic() >= self._claim_at
 
     def due_at(self, free: int) -> float:
+        if self._flight:
+            return self._flight.overdue_at
         if self._ledger.unsettled or self._behind:
             return self._not_before
         if free or self._asleep:
@@ -54,35 +76,69 @@ class RedisSource:
 
     def flush(self) -> None:
         while self._ledger.unsettled or self._asleep:
-            self._claim(0)
+            page = self._ledger.next_page()
+            self._receive(self._ask(0, page), 0, page)
 
     def fill(self, free: int) -> int:
+        if self._flight or time.monotonic() < self.due_at(free):
+            return 0
         if self._node.broker_source.will_settle(free) and not self.has_work():
             return 0
-        if time.monotonic() < self.due_at(free):
-            return 0
-        try:
-            claims = self._claim(free)
-        except OperationalError:
-            self._not_before = time.monotonic() + RETRY_SECONDS
-            raise
+        page, dispatcher = self._ledger.next_page(), self._node.dispatcher
+        call = self._ask(free, page)
+        connection = call.send() if dispatcher.has_children else None
+        if connection is None:
+            return self._take(call, free, page)
+        # While Redis works, the event loop goes on feeding the children.
+        self._flight = Flight(call, free, page, private.socket_of(connection), time.monotonic() + OVERDUE_SECONDS)
+        dispatcher.promised = free
+        self._node.consumer.hub.add_reader(self._flight.socket, self._on_readable)
+        return free
+
+    def _on_readable(self) -> None:
+        if self._flight:
+            self._flight.overdue_at = 0
+        self._node.dispatcher.pump.run_on_hub()
+
+    def collect(self) -> None:
+        if self._flight and time.monotonic() >= self._flight.overdue_at:
+            self.land()
+
+    def land(self) -> None:
+        """Takes the reply to the claim that is under way, if one is."""
+        flight, self._flight = self._flight, None
+        if flight:
+            self._node.dispatcher.promised = 0
+            self._node.consumer.hub.remove_reader(flight.socket)
+            self._take(flight.call, flight.free, flight.page)
+
+    def _take(self, call: Call, free: int, page: Page) -> int:
+        claims = self._receive(call, free, page)
         for claim in claims:
             self._start(claim)
         return len(claims)
 
-    def _claim(self, free: int) -> list[Claim]:
+    def _ask(self, free: int, page: Page) -> Call:
         node, shares = self._node, self._shares
         self._roused, self._claim_at = False, 0
-        with self._ledger.settling() as settlements:
-            claims, wait, news = work.claim(
-                node.runtime.link,
-                worker=node.id,
-                policy=node.policy.digest,
-                serial=self.serial,
-                slots=free,
-                queues=[(name, shares.clock(name), shares.stride(name)) for name in node.queues],
-                settlements=settlements,
-            )
+        return work.claim(
+            node.runtime.link,
+            worker=node.id,
+            policy=node.policy.digest,
+            serial=self.serial,
+            slots=free,
+            queues=[(name, shares.clock(name), shares.stride(name)) for name in node.queues],
+            settlements=[settlement for settlement, _ in page],
+        )
+
+    def _receive(self, call: Call, free: int, page: Page) -> list[Claim]:
+        node, shares = self._node, self._shares
+        try:
+            with self._ledger.settling(page):
+                claims, wait, news = work.claimed(call, node.id)
+        except OperationalError:
+            self._not_before = time.monotonic() + RETRY_SECONDS
+            raise
         for claim in claims:
             self._ledger.held[claim.grant.ticket] = None
         self.serial += free > 0

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 PAGE = 100
 
+Page = list[tuple[Settlement, Callable[[], None] | None]]
+
 
 class Ledger:
     def __init__(self) -> None:
@@ -35,15 +37,18 @@ class Ledger:
         """``then`` is called once Redis has the outcome."""
         self.unsettled.append(((grant.job, grant.ticket, outcome, runtime, detail), then))
 
-    @contextlib.contextmanager
-    def settling(self) -> Iterator[list[Settlement]]:
-        """Lends a page of settlements to one script call, and takes them back if it fails."""
-        page: list[tuple[Settlement, Callable[[], None] | None]] = []
+    def next_page(self) -> Page:
+        page: Page = []
         with contextlib.suppress(IndexError):
             while self.unsettled and len(page) < PAGE:
                 page.append(self.unsettled.popleft())
+        return page
+
+    @contextlib.contextmanager
+    def settling(self, page: Page) -> Iterator[None]:
+        """Goes around the script call that carries the page, and takes the page back if the call fails."""
         try:
-            yield [settlement for settlement, _ in page]
+            yield
         except BaseException:
             self.unsettled.extendleft(reversed(page))
             raise

@@ -114,7 +114,7 @@ class Node:
 
     def launch(self, run: Run) -> None:
         self.ledger.held[run.grant.ticket] = run
-        if self.shutting_down:
+        if not self.dispatcher.active:
             run.stop("returned")
             return
         try:

@@ -12,6 +12,7 @@ from billiard.einfo import ExceptionInfo
 from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery import signals
 from celery.app import trace
+from celery.app.task import Context
 from celery.utils.functional import noop
 from celery.worker import state
 from kombu.utils.imports import symbol_by_name
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
 # Celery's own logger for this line, so that filters on it go on working.
 received_logger = logging.getLogger("celery.worker.strategy")
+
+CELERYS_HEADERS = {*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression"}
 
 #: Takes the run, its outcome, a detail that depends on the outcome, and the runtime in milliseconds.
 Finish = Callable[["Run", str, Any, float], None]
@@ -131,19 +134,23 @@ class Launcher:
         if JOB in headers:
             headers = {name: value for name, value in headers.items() if name not in (JOB, DEFERRED)}
             headers["eta"] = message.headers.get(DEFERRED, headers.get("eta")) or None
+        events = consumer.event_dispatcher
         request = self._request_class(
             message,
             on_ack=ack,
             on_reject=reject,
             app=self._task.app,
             hostname=consumer.hostname,
-            eventer=consumer.event_dispatcher,
+            # It would drop them, but only after each was made.
+            eventer=events if events and (not events.groups or "task" in events.groups) else None,
             task=self._task,
             connection_errors=consumer.connection_errors,
             body=message.payload,
             headers=headers,
             decoded=True,
         )
+        # Celery works these out in the task's process, at several times the cost.
+        request.request_dict["headers"] = {name: headers[name] for name in headers.keys() - CELERYS_HEADERS} or None
         # A retry goes where this says, and from there to the tenant's tier as it is then.
         request.delivery_info.update(exchange="", routing_key=queue)
         return request

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from celery import bootsteps, signals
+from kombu.exceptions import OperationalError
 
 from .. import private
 from ..hooks import wrap
@@ -97,6 +99,8 @@ class TenancyStep(bootsteps.StartStopStep):
     def stop(self, consumer: Any) -> None:
         node = self.node
         node.dispatcher.active = False
+        with contextlib.suppress(OperationalError):
+            node.redis_source.land()
         node.dispatcher.forget_ordinary()
         node.intake.stop()
         node.dispatcher.call_soon(node.broker_source.give_back)
