@@ -7,13 +7,13 @@
 --@include admit
 
 local name, group, rate, cost, action, first_use = unpack(request)
-local id = limit_gate_id(name, group)
+local id, has_waiters = limit_gate_id(name, group), false
 
 if first_use then call('HSET', prefix .. 'limiters', name, encode({ rate = rate })) end
 if action == 'reset' then
   local state = change_gate(id)
   state.windows, state.ends, state.hold = nil, nil, nil
-  call('ZADD', prefix .. 'timers', 'XX', now, id)
+  has_waiters = call('ZADD', prefix .. 'timers', 'XX', 'CH', now, id) == 1
 end
 
 local set = call('HMGET', prefix .. 'controls', id, 'limit:' .. name)
@@ -25,6 +25,7 @@ local shut, _, wait = (spends and admit or worst_refusal)({ gate })
 if not gate.left then rate_wait(gate, state_of(id)) end
 local left = spends and not shut and gate.left - cost or gate.left
 save_gates()
+if has_waiters then redis.pcall('PUBLISH', prefix .. 'worker:all', 'work') end
 return string.format(
   '%d %.17g %.3f %.3f', shut and 0 or 1, max(left, 0), wait == IMPOSSIBLE and -1 or wait or 0,
   max((state_of(id).ends or 0) - instant, 0)

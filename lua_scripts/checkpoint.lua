@@ -13,5 +13,5 @@ if not (job and job.worker == worker and job.ticket == ticket) then return encod
 local key = prefix .. 'checkpoint:' .. job.id
 call('SET', key, ARGV[3])
 -- A broker can lose a message without a word, and then nothing would delete this.
-if fetch(lanes, job.lane).broker then call('PEXPIRE', key, 30 * 86400000) end
+if fetch(lanes, job.lane).broker then call('PEXPIRE', key, 30 * DAY) end
 return encode(job.revoked and 'revoked' or 'saved')

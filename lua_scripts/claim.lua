@@ -13,9 +13,9 @@
 local worker, own_policy, serial, slots, served, settlements = unpack(request)
 
 -- These keep one call to a few milliseconds.
-local MOST_STEPS, MOST_BYTES, VISITS_A_PICK = 120, 1048576, 8
+local MOST_STEPS, MOST_BYTES, VISITS_A_PICK = 60, 1048576, 8
 -- How often a job that costs more than a lowered limit allows is looked at again.
-local OVERSIZE_RECHECK = 5000
+local FIRST_RECHECK, LONGEST_RECHECK = 5000, 300000
 local TURN = 2
 
 local held_key = prefix .. 'held:' .. worker
@@ -81,7 +81,8 @@ local function try_gates(lane, job)
   if wait == IMPOSSIBLE then
     local number = lane.head
     take(number, job, lane)
-    make_scheduled(number, job, lane, now + OVERSIZE_RECHECK)
+    job.too_costly, job.recheck = shut.name, min((job.recheck or FIRST_RECHECK / 2) * 2, LONGEST_RECHECK)
+    make_scheduled(number, job, lane, now + job.recheck)
   elseif shut then
     report_hold(lane, shut, reason, wait)
     hold_back(lane, gates, shut, reason, wait)

@@ -11,13 +11,9 @@ local id = group and limit_gate_id(name, group) or scope .. ':' .. name
 local set = fetch(controls, id) or {}
 
 for field, value in pairs(fields) do set[field] = value or nil end
-local kept = set.overrides or {}
-for field, value in pairs(overrides) do kept[field] = { value = value, till = ttl and now + ttl or NEVER } end
-for field, override in pairs(kept) do
-  if override.till <= now then kept[field] = nil end
-end
-set.overrides = next(kept) and kept or nil
-put(controls, id, next(set) and set or nil)
+set.overrides = set.overrides or {}
+for field, value in pairs(overrides) do set.overrides[field] = { value = value, till = ttl and now + ttl or NEVER } end
+put_control(id, set)
 
 arm(id, now, 'XX')
 if scope == 'tenant' then
@@ -27,6 +23,6 @@ elseif scope == 'queue' then
   call(next(set) and 'SADD' or 'SREM', prefix .. 'marked_queues', name)
 end
 announce_change()
-visit_due(100, NONE)
+visit_all_due(60)
 commit()
 return encode(true)

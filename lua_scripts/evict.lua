@@ -11,7 +11,7 @@
 
 local ids, how = unpack(request)
 local OVERDUE = 300000
-local emptied, taken, budget = 0, 0, 100
+local emptied, taken, budget = 0, 0, 50
 
 local function evict(number, job, lane)
   if how == 'cancel' then
@@ -20,6 +20,7 @@ local function evict(number, job, lane)
     take(number, job, lane)
     unindex(number, job, lane)
     hand_over(number, job, lane, 'released')
+    defer('DEL', prefix .. 'checkpoint:' .. job.id)
     touched[lane.queue] = true
   elseif how == 'forget' and lane.broker and (job.back_at or job.place / 100) < now - OVERDUE then
     take(number, job, lane)
@@ -39,6 +40,6 @@ while emptied < #ids and budget > 0 do
   if #page < budget or taken == before then emptied = emptied + 1 end
   budget = budget - #page - 1
 end
-visit_due(8, NONE)
+visit_all_due(8)
 commit()
 return encode({ emptied, taken, touched_queues() })

@@ -10,7 +10,7 @@
 --@include deploys
 
 local worker, lease, record = unpack(request)
-local LEASES, PAGE = prefix .. 'leases', 100
+local LEASES, PAGE = prefix .. 'leases', 50
 
 local function held_by(id)
   local flat, held = call('HGETALL', prefix .. 'held:' .. id), {}
@@ -66,7 +66,7 @@ end
 
 if fleet_changed then elect_policy() end
 defer('HSET', KEYS[1], 'live_until', call('ZRANGE', LEASES, '-1', '-1', 'WITHSCORES')[2] or 0)
-if next(freed) then visit_due(PAGE, NONE) end
+if next(freed) then visit_all_due(20) end
 
 local held, has_endings = lease > 0 and held_by(worker) or NONE, false
 for _, attempt in ipairs(held) do attempt[3] = fetch(jobs, attempt[2]).revoked or false end

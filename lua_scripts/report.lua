@@ -14,13 +14,7 @@ local function oldest_wait(scope, name)
 end
 
 local unattended = (tonumber(meta[4]) or 0) <= now or first_score(TIMERS) < now - 1000
-if queue_names[1] and unattended then
-  local visited = 0
-  repeat
-    local more = visit_due(20, NONE)
-    visited = visited + more
-  until more == 0 or visited >= 100
-end
+if queue_names[1] and unattended then visit_all_due(100) end
 
 local queue_rows, tenant_rows = {}, {}
 for index, name in ipairs(queue_names) do
@@ -34,9 +28,12 @@ for index, name in ipairs(queue_names) do
 end
 for index, id in ipairs(tenant_ids) do
   local tenant, terms, overrides = fetch(tenants, id) or NONE, terms_of(id), {}
-  for field, override in pairs(control('tenant', id).overrides or NONE) do
-    if override.till > now then overrides[#overrides + 1] = { field, override.value } end
+  local set = control('tenant', id)
+  if set.overrides then
+    put_control('tenant:' .. id, set)
+    resized_tenants[id] = true
   end
+  for field, override in pairs(set.overrides or NONE) do overrides[#overrides + 1] = { field, override.value } end
   local held_by
   if total(tenant.flows, 'waiting') > 0 then
     local lane = fetch(lanes, call('ZRANGE', prefix .. 'ages:tenant:' .. id, '0', '0')[1])

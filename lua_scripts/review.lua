@@ -13,11 +13,14 @@ for _, id in ipairs(request.gates or NONE) do arm(id, now, 'XX') end
 for _, id in ipairs(request.tenants or NONE) do apply_terms(id) end
 for _, id in ipairs(request.lanes or NONE) do
   local lane = fetch(lanes, id)
-  local paused = lane and lane.line and not lane.gate and pausing_gate(lane)
-  if paused then park(lane, paused, 0, NEVER) end
+  local paused = lane and lane.line and pausing_gate(lane)
+  if paused then
+    unreserve(lane)
+    park(lane, paused, 0, NEVER)
+  end
 end
 if request.applied then defer('HSET', KEYS[1], 'applied', request.applied) end
 if request.changed then announce_change() end
-visit_due(100, NONE)
+visit_all_due(60)
 commit()
 return encode(true)

@@ -8,7 +8,7 @@
 --@include turns
 
 local marks, cursor = unpack(request)
-local found, budget = {}, 100
+local found, budget = {}, 50
 
 while #found < #marks and budget > 0 do
   local mark, resumed = marks[#found + 1], cursor ~= '0'
@@ -25,6 +25,6 @@ while #found < #marks and budget > 0 do
       or 'unknown'
   end
 end
-visit_due(8, NONE)
+visit_all_due(8)
 commit()
 return encode({ found, cursor, touched_queues() })

@@ -49,7 +49,7 @@ end
 
 local function refuse(number, job, lane, gate, reason, wait)
   if job.back_at and wait <= SHORT_WAIT and job.back_at <= instant + SHORT_WAIT then return { 'keep', wait } end
-  local by = encode(gate.id, gate.rate, gate.cap)
+  local by = encode(reason, gate.id, gate.rate, gate.cap)
   -- What changed is not what holds it.
   if job.back_at and job.back_at > instant + SHORT_WAIT and job.refused_by == by then
     return { 'keep', job.back_at - instant }
@@ -114,6 +114,6 @@ local registered = call('HEXISTS', prefix .. 'held:' .. worker, 'serial') == 1
 for index, offer in ipairs(offers) do
   answers[index] = registered and answer(offer[1], offer[2], offer[3]) or { 'keep', SHORT_WAIT }
 end
-visit_due(8, NONE)
+visit_all_due(8)
 commit()
 return encode({ answers, holds, pauses })

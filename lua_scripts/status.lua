@@ -23,6 +23,8 @@ local lane = fetch(lanes, job.lane)
 local status = { state = 'PENDING', queue = lane.queue, tenant = lane.tenant, task = lane.task }
 if job.state == 'running' then
   status.state = 'RUNNING'
+elseif job.state == 'scheduled' and job.too_costly then
+  status.reason, status.limit = 'rate-limit', job.too_costly
 elseif job.state == 'scheduled' and job.place / 100 > now then
   status.state = job.retry and 'SCHEDULED_FOR_RETRY' or 'SCHEDULED'
   status.reason, status.countdown = 'countdown', job.place / 100 - now

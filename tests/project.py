@@ -15,6 +15,8 @@ from celery_tenancy.integration.worker.intake import Intake
 from tests.harness.fleet import configured_app
 from tests.harness.history import record
 
+FLASK_LIMIT = ct.RateLimit("1000/s")
+
 
 def tier_from_name(tenant):
     """The tenant "pro-1" is in the tier "pro"."""
@@ -89,7 +91,7 @@ def make_app(config):
 
     @task(name="errback")
     def errback(request, error, traceback):
-        note("errback", id=request.id, error=type(error).__name__)
+        note("errback", id=request.id, error=type(error).__name__, tenant=ct.current_tenant())
 
     def script(self, *steps, label=None, user=None, tokens=1):
         """Each run does the next step."""
@@ -104,7 +106,9 @@ def make_app(config):
                 self.checkpoint(self.request.retries)
                 raise self.retry(countdown=details[0] if details else 0)
             elif verb == "retry-after":
-                raise ct.RetryAfter(*details)
+                raise ct.RetryAfter(*details, *[FLASK_LIMIT] * (self.name == "flask_style"))
+            elif verb == "retry with headers":
+                raise self.retry(countdown=0, headers={"mine": 1})
             elif verb == "die":
                 self.checkpoint("before death")
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -130,6 +134,13 @@ def make_app(config):
             for limit in config.get(name, ())
         ]
         task(name=name, base=ct.TenantTask, bind=True, limits=limits)(script)
+
+    class WithContext(ct.TenantTask):
+        def __call__(self, *args, **kwargs):
+            """As Flask's guide has it, this never calls the base class's."""
+            return self.run(*args, **kwargs)
+
+    task(name="flask_style", base=WithContext, bind=True, limits=[FLASK_LIMIT])(script)
 
     @task(name="listens", base=ct.AbortableTask, bind=True)
     def listens(self, how="wait", gate=None):

@@ -166,3 +166,21 @@ def test_protocol_1(any_fleet):
     fleet = any_fleet(task_protocol=1)
     fleet.worker()
     assert fleet.keyed.delay("acme").get(20) == ["acme", "free"]
+
+
+def test_a_base_class_with_a_call_of_its_own(make_fleet):
+    fleet = make_fleet()
+    fleet.worker()
+    result = fleet.flask_style.apply_async([["retry-after", 0.01], "retry"], {"label": "done"}, tenant="acme")
+    assert result.get(20) == "done"
+    assert [event.checkpoint for event in fleet.history("start")] == [None, None, 0]
+    fleet.assert_tidy()
+
+
+def test_a_send_on_another_brokers_connection_goes_there(make_fleet):
+    fleet = make_fleet()
+    with fleet.app.connection(fleet.redis.url.replace("/0", "/1")) as elsewhere:
+        fleet.work.apply_async(connection=elsewhere, tenant="acme")
+        group(fleet.work.s(), fleet.plain.s()).apply_async(connection=elsewhere)
+        assert elsewhere.default_channel.client.llen("celery") == 3
+    assert not fleet.redis.client.keys("*tenancy*")

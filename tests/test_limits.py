@@ -34,7 +34,7 @@ def test_control_rate_limit_holds_for_all_workers(any_fleet):
     replies = fleet.app.control.rate_limit("other", "100/s", reply=True, limit=2, timeout=20)
     assert [list(reply.values()) for reply in replies] == [[{"ok": "new rate limit set successfully"}]] * 2
     assert [result.get(20) for result in results] == [0, 1, 2, 3]
-    assert [(info.declared, info.override) for info in fleet.tenancy.limits()] == [("1/h", "100/s")]
+    assert [(info.declared, info.override) for info in fleet.tenancy.limits() if info.override] == [("1/h", "100/s")]
 
 
 def test_groups_have_a_budget_each_and_the_signal_names_the_one_that_waits(any_fleet):

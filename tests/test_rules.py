@@ -69,6 +69,7 @@ def test_case_and_spacing_do_not_matter():
 def test_the_default_tier_is_the_lightest_and_a_namespace_is_honoured():
     config = {"CELERY_TENANCY_TIERS": {"pro": {"weight": 5}, "free": {}}, "TENANCY_MODEL": "another package's"}
     assert settings_of(config, namespace="CELERY").default_tier == "free"
+    assert settings_of({"tenancy_lease": 7}, namespace="CELERY").lease == 7
 
 
 @pytest.mark.parametrize(

@@ -259,11 +259,12 @@ def test_a_raised_limit_reaches_the_backlog_and_a_cleared_one_leaves_no_wait(mak
 
 def test_a_task_that_costs_more_than_a_lowered_limit_waits_and_blocks_no_other(make):
     fleet = make(limited=[{"rate": "100/s", "name": "tokens", "cost": "tokens"}])
-    send(fleet.limited, 1, tokens=80)
+    costly = fleet.limited.delay(tokens=80)
     send(fleet.limited, 2, tokens=1)
     worker = ScriptWorker(fleet.app)
     fleet.tenancy.set_limit("tokens", "10/s")
     assert [claim.kwargs["tokens"] for claim in worker.claim(5)] == [1, 1]
+    assert (fleet.status(costly).reason, fleet.status(costly).limit) == ("rate-limit", "tokens")
     fleet.tenancy.set_limit("tokens", None)
     assert [claim.kwargs["tokens"] for claim in worker.run(1)] == [80]
 
@@ -316,3 +317,65 @@ def test_select_tenant_follows_weights_and_pauses(make):
     tenancy.pause("enterprise-1")
     assert {tenancy.select_tenant(WEIGHTS) for _ in range(30)} == {"free-1", "pro-1"}
     assert tenancy.select_tenant(["enterprise-1"]) is tenancy.select_tenant([]) is None
+
+
+def test_select_tenant_does_not_starve_a_tenant_behind_newcomers(make):
+    tenancy = make().tenancy
+    turns = [tenancy.select_tenant([f"free-{number}", "enterprise-1"]) for number in range(200)]
+    assert turns.count("enterprise-1") > 80
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_task_that_lost_its_turn_at_a_slow_limit_holds_no_slot_meanwhile(make, cancelled):
+    fleet = make(tenancy_tiers={"free": {"concurrency": 1}}, limited=[{"rate": "1/h", "name": "slow"}])
+    worker = ScriptWorker(fleet.app)
+    send(fleet.limited, 1, "free-b")
+    worker.run(1)
+    unlucky = fleet.limited.apply_async(tenant="free-a")
+    assert worker.claim(4) == []
+    send(fleet.work, 1, "free-a")
+    send(fleet.limited, 1, "free-b")
+    (blocking,) = worker.claim(4)
+    skip_ahead(worker.link, 3601)
+    assert [claim.tenant for claim in worker.claim(4)] == ["free-b"]
+    assert worker.claim(4, [worker.settlement(blocking)]) == []
+    if cancelled:
+        skip_ahead(worker.link, 3599.5)
+        fleet.tenancy.cancel(unlucky.id)
+    send(fleet.work, 1, "free-a")
+    assert [claim.task for claim in worker.claim(4)] == ["work"]
+
+
+def test_a_change_of_tier_reaches_lanes_that_wait_at_a_shared_limit(make):
+    fleet = make(tenancy_scheduling="strict-priority", limited=[{"rate": "1/s"}])
+    for tenant in ("pro-1", "free-1"):
+        send(fleet.limited, 20, tenant)
+    worker = ScriptWorker(fleet.app)
+    assert tenants_of(worker.run(3, slots=4)) == {"pro-1": 3}
+    fleet.tenancy.set_tier("free-1", "enterprise")
+    assert tenants_of(worker.run(6, slots=4))["free-1"] >= 5
+
+
+def test_the_resolvers_new_answer_reaches_a_backlog_in_another_queue(make):
+    tiers = {"free": {}, "big": {"weight": 9, "queue": "big"}}
+    fleet = make(tenancy_tiers=tiers, tenancy_tier_resolver=lambda tenant: "free")
+    send(fleet.work, 3, "acme")
+    fleet.make_app(tenancy_tier_resolver=lambda tenant: "big").tasks["work"].apply_async(tenant="acme")
+    assert {tier: counts.waiting for tier, counts in fleet.tenancy.queue("celery").tiers.items()} == {"big": 3}
+
+
+def test_a_countdown_that_ends_after_a_floods_is_not_held_up_by_it(make):
+    fleet = make()
+    group(fleet.work.s() for _ in range(1000)).apply_async(tenant="free-flood", countdown=100)
+    fleet.work.apply_async(tenant="free-quiet", countdown=200)
+    worker = ScriptWorker(fleet.app)
+    skip_ahead(worker.link, 300)
+    assert "free-quiet" in tenants_of(worker.call(2))
+
+
+def test_a_change_of_scheduling_reaches_tasks_without_a_tenant(make):
+    fleet = make(tenancy_scheduling="strict-priority")
+    send(fleet.work, 20)
+    send(fleet.work, 100, "pro-1")
+    ScriptWorker(fleet.app).renew(lease=0)
+    assert tenants_of(ScriptWorker(fleet.make_app(tenancy_scheduling=None)).run(30))[""] >= 4

@@ -1,6 +1,7 @@
 """Naming and inheriting a tenant, and placing it in a tier."""
 
 import asyncio
+import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -228,3 +229,63 @@ def test_eager_tasks_and_direct_calls_need_no_redis(offline):
     assert outer.apply_async(tenant="acme").get() == (("acme", "free"), ("inner", "free"), ("acme", "free"))
     with tenant_context("context"):
         assert (report.si() | report.si()).delay().get() == ("context", "free")
+
+
+def test_a_nested_canvas_keeps_the_tenant_that_was_set_on_it(make_fleet):
+    fleet = make_fleet()
+    fleet.worker()
+
+    def pair(label):
+        return [fleet.work.si(label), fleet.work.si(label)]
+
+    shared = fleet.work.si("outer")
+    with tenant_context("outer"):
+        group(group(pair("a")).set(tenant="a"), group(pair("b")).set(tenant="b")).delay()
+        (chain(pair("c")).set(tenant="c") | group(pair("d")).set(tenant="d") | shared).delay()
+        chord(pair("e"), fleet.work.si("e")).set(tenant="e").delay()
+        (shared | fleet.work.si()).set(tenant="never sent")
+        shared.delay()
+    group(fleet.work.si("own").set(tenant="own"), fleet.work.si("whole")).apply_async(tenant="whole")
+    assert {event.label == event.tenant for event in fleet.wait("start", 15)} == {True}
+
+
+def test_without_an_inherited_tenant_each_link_follows_the_one_before(make_fleet):
+    fleet = make_fleet()
+    fleet.worker()
+    members = [fleet.keyed.si("x"), fleet.keyed.si("y")]
+    links = [fleet.keyed.si("a"), fleet.keyed.si("b"), fleet.plain.si("next"), chord(members, fleet.work.si("joined"))]
+    chain(links).delay().get(20)
+    assert [event.tenant for event in fleet.history("start") if event.label] == ["b", "b"]
+
+
+def test_a_chords_errback_does_not_run_under_a_members_tenant(make_fleet):
+    fleet = make_fleet()
+    fleet.worker()
+    members = [fleet.scripted.si("fail").set(tenant="a"), fleet.work.si(seconds=0.1).set(tenant="b")]
+    with tenant_context("owner"):
+        chord(members, fleet.work.si().on_error(fleet.errback.s())).delay()
+    assert fleet.wait("errback")[0].tenant == "owner"
+
+
+def test_a_retry_with_headers_of_its_own_keeps_the_tenant(make_fleet):
+    fleet = make_fleet()
+    fleet.worker()
+    fleet.scripted.apply_async(["retry with headers"], tenant="acme").get(20)
+    assert [event.tenant for event in fleet.history("start")] == ["acme", "acme"]
+
+
+def test_a_stamp_may_be_called_tenant(make_fleet):
+    fleet = make_fleet()
+    signature = group(fleet.work.s(), fleet.work.s())
+    signature.stamp(tenant="acme")
+    results = signature.delay()
+    fleet.app.control.revoke_by_stamped_headers({"tenant": "acme"})
+    assert [result.state for result in results] == ["REVOKED"] * 2
+
+
+def test_an_app_that_does_not_use_the_package_is_left_alone(redis_server):
+    app = Celery(broker=redis_server.url, set_as_current=False)
+    app.send_task("theirs", headers={"tenant": {"id": 1}})
+    (message,) = redis_server.client.lrange("celery", 0, -1)
+    assert json.loads(message)["headers"]["tenant"] == {"id": 1}
+    assert not redis_server.client.keys("*tenancy*")

@@ -1,10 +1,12 @@
 """Sharing a worker with ordinary tasks, Celery's pool options, and rolling deploys."""
 
+import signal
+
 import pytest
-from celery import group
+from celery import Celery, group
 
 from tests.harness.history import most_at_once
-from tests.harness.processes import until
+from tests.harness.processes import Process, celery_command, until
 
 
 @pytest.mark.parametrize("config", [{}, {"worker_disable_prefetch": True}])
@@ -106,3 +108,24 @@ def test_the_worker_keeps_its_tasks_when_the_broker_connection_drops(make_fleet)
     fleet.wait("end", 300, timeout=60)
     assert sorted(fleet.labels()) == list(range(300))
     assert worker.alive
+
+
+def test_tasks_that_come_only_from_include(cleanup, tmp_path, redis_server):
+    (tmp_path / "bare.py").write_text(f"import celery\napp = celery.Celery(broker={redis_server.url!r})")
+    (tmp_path / "included.py").write_text(
+        "import bare, celery_tenancy\n@bare.app.task(base=celery_tenancy.AbortableTask)\ndef hello(): print('it ran')"
+    )
+    command = celery_command("bare", "worker", "-I", "included", "-P", "solo", "--without-mingle")
+    worker = cleanup(Process(command, tmp_path / "worker.log", cwd=tmp_path))
+    Celery(broker=redis_server.url, set_as_current=False).send_task("included.hello")
+    worker.wait_for_log("it ran")
+
+
+def test_a_cold_shutdown_does_not_repeat_a_task_that_may_run_only_once(make_fleet):
+    fleet = make_fleet(other={"max_deliveries": 1})
+    worker = fleet.worker(pool="prefork", size=1)
+    result = fleet.other.delay(gate="never")
+    fleet.wait("start")
+    worker.signal(signal.SIGQUIT)
+    worker.popen.wait(30)
+    assert (fleet.status(result).state, result.state) == ("FAILED", "FAILURE")

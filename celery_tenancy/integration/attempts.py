@@ -144,7 +144,7 @@ def _outcome(attempt: Attempt, error: BaseException) -> tuple[str, Any]:
     if isinstance(error, Aborted):
         return "cancelled" if (attempt.signal.reason or REVOKED) == REVOKED else "returned", False
     if isinstance(error, RetryAfter):
-        return "retry_after", (error.countdown * 1000, error.limit or False)
+        return "retry_after", (error.countdown * 1000, getattr(error.limit, "name", error.limit) or False)
     if isinstance(error, (Retry, Ignore)):
         return "completed", False
     return "returned" if isinstance(error, Reject) and vars(error)["requeue"] else "failed", False

@@ -7,17 +7,27 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from celery import group
+from celery import signature as make_signature
+
 from ..rules.tenants import tenant_id
 from .context import INHERITED, TENANT, ambient_tenant, inherited_tenant
 from .outbox import batched
 from .runtime import runtime_of
 
 
+def _given_tenant(canvas: Any, options: dict[str, Any]) -> str | None:
+    """Takes the canvas's tenant out of the options, which Celery would lay over those of its members."""
+    inherited = options.pop(INHERITED, None), canvas.options.pop(INHERITED, None)
+    if TENANT not in canvas.options.get("stamped_headers", ()):
+        named = options.pop(TENANT, canvas.options.get(TENANT))
+        if named is not None:
+            return tenant_id(named)
+    return next((tenant for tenant in inherited if isinstance(tenant, str)), None)
+
+
 @contextlib.contextmanager
-def _under_own_tenant(canvas: Any, options: dict[str, Any]) -> Iterator[None]:
-    """Celery hands a chain's options to its first task alone, so a canvas's tenant becomes the context's."""
-    given = {**canvas.options, **options}
-    tenant = given.get(INHERITED) if given.get(TENANT) is None else tenant_id(given[TENANT])
+def _under(tenant: str | None) -> Iterator[None]:
     token = ambient_tenant.set(ambient_tenant.get() if tenant is None else tenant)
     try:
         yield
@@ -25,15 +35,40 @@ def _under_own_tenant(canvas: Any, options: dict[str, Any]) -> Iterator[None]:
         ambient_tenant.reset(token)
 
 
-def _whole(canvas: Any) -> contextlib.AbstractContextManager[None]:
+def _whole(canvas: Any, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
     # Finding the app already draws on the canvas's generator.
-    since, app = time.monotonic(), canvas.app
-    return batched(since) if runtime_of(app).in_use and not app.conf.task_always_eager else contextlib.nullcontext()
+    since, runtime = time.monotonic(), runtime_of(canvas.app)
+    is_ours = runtime.in_use and not runtime.app.conf.task_always_eager and runtime.is_own_broker(options)
+    return batched(since) if is_ours else contextlib.nullcontext()
+
+
+def _owned_by(signature: Any, tenant: str) -> Any:
+    signature = make_signature(signature).clone()
+    if signature.subtask_type in ("chain", "group", "chord"):
+        return signature.set(tenant=tenant)
+    signature.options.setdefault(INHERITED, tenant)
+    return signature
+
+
+def wrap_set(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Celery drops the options of a canvas that it joins to another, so its tenant goes to its members."""
+
+    def set_options(canvas: Any, /, *args: Any, **options: Any) -> Any:
+        if options.get(TENANT) is not None:
+            tenant = tenant_id(options.pop(TENANT))
+            members = canvas.tasks
+            is_group = isinstance(members, group)
+            canvas.tasks = _owned_by(members, tenant) if is_group else [_owned_by(each, tenant) for each in members]
+            if getattr(canvas, "body", None):
+                canvas.body = _owned_by(canvas.body, tenant)
+        return original(canvas, *args, **options)
+
+    return set_options
 
 
 def wrap_chain_run(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(chain: Any, /, *args: Any, **options: Any) -> Any:
-        with _under_own_tenant(chain, options):
+        with _under(_given_tenant(chain, options)):
             return original(chain, *args, **options)
 
     return run
@@ -41,7 +76,7 @@ def wrap_chain_run(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap_apply_async(original: Callable[..., Any]) -> Callable[..., Any]:
     def apply_async(group_or_chord: Any, /, *args: Any, **options: Any) -> Any:
-        with _under_own_tenant(group_or_chord, options), _whole(group_or_chord):
+        with _under(_given_tenant(group_or_chord, options)), _whole(group_or_chord, options):
             return original(group_or_chord, *args, **options)
 
     return apply_async
@@ -49,10 +84,19 @@ def wrap_apply_async(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap_chord_run(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(chord: Any, /, header: Any, body: Any, *args: Any, **options: Any) -> Any:
-        tenant = inherited_tenant()
-        if tenant or runtime_of(chord.app).in_use:
+        if ambient_tenant.get() or runtime_of(chord.app).in_use:
             # Even "no tenant" is fixed now, or the callback would take that of whichever member ends last.
-            body.options.setdefault(INHERITED, str(tenant or ""))
+            body.options.setdefault(INHERITED, str(inherited_tenant() or ""))
         return original(chord, header, body, *args, **options)
 
     return run
+
+
+def wrap_chord_error(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A chord's errbacks run in the process of the member that ended last, but not under its tenant."""
+
+    def chord_error_from_stack(backend: Any, callback: Any, *args: Any, **options: Any) -> Any:
+        with _under(callback.options.get(INHERITED)):
+            return original(backend, callback, *args, **options)
+
+    return chord_error_from_stack

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 #: The header, and the option, that name a message's tenant.
 TENANT = "tenant"
-#: The header, and the option, for a tenant that gives way to ``tenant_key``. The empty id means "none".
+#: The header, and the option, for a tenant that gives way to ``tenant_key``. The empty id means "none",
+#: and False "that of the task which sends this one".
 INHERITED = "inherited_tenant"
 
 #: None until something sets it; the empty string where it is known that there is no tenant.

@@ -12,6 +12,7 @@ from typing import Any
 import celery
 from celery import signals
 from celery.app.control import Control
+from celery.backends.base import Backend
 from celery.worker.worker import WorkController
 
 from . import beat, canvas, private, remote, sending
@@ -29,14 +30,19 @@ def wrap(owner: Any, name: str, make: Callable[[Callable[..., Any]], Callable[..
 def _wrap_setup_queues(original: Callable[..., None]) -> Callable[..., None]:
     # Unlike a signal's receiver, this can stop start-up by raising.
     def setup_queues(worker: Any, *args: Any, **options: Any) -> None:
-        worker.app.finalize()
-        runtime = runtime_of(worker.app)
-        if runtime.in_use:
-            runtime.add_tier_queues()
-            worker.app.steps["consumer"].add(STEP)
+        runtime_of(worker.app).add_tier_queues()
         original(worker, *args, **options)
 
     return setup_queues
+
+
+def _wrap_setup_includes(original: Callable[..., None]) -> Callable[..., None]:
+    def setup_includes(worker: Any, *args: Any, **options: Any) -> None:
+        original(worker, *args, **options)
+        if runtime_of(worker.app).in_use:
+            worker.app.steps["consumer"].add(STEP)
+
+    return setup_includes
 
 
 def install() -> None:
@@ -45,9 +51,13 @@ def install() -> None:
     wrap(celery.group, "apply_async", canvas.wrap_apply_async)
     wrap(celery.chord, "apply_async", canvas.wrap_apply_async)
     wrap(celery.chord, "run", canvas.wrap_chord_run)
+    for kind in (private.Chain, celery.group, celery.chord):
+        wrap(kind, "set", canvas.wrap_set)
+    wrap(Backend, "chord_error_from_stack", canvas.wrap_chord_error)
     wrap(Control, "broadcast", remote.wrap_broadcast)
     wrap(Control, "purge", remote.wrap_purge)
     wrap(WorkController, "setup_queues", _wrap_setup_queues)
+    wrap(WorkController, "setup_includes", _wrap_setup_includes)
     private.hide_settings("tenancy_redis")
     signals.beat_init.connect(beat.drive_slot_processors)
     signals.worker_process_init.connect(prepare_child)

@@ -30,7 +30,8 @@ def configuration_items(app: Any, wanted: Callable[[str], bool]) -> Iterator[tup
     namespace = (conf.prefix or "").lower()
     for mapping in conf.maps:
         for key in list(mapping):
-            name = key[len(namespace) :] if str(key).lower().startswith(namespace) else None
+            # Upper-case names outside the namespace are Django's, or another package's.
+            name = key[len(namespace) :] if str(key).lower().startswith(namespace) else str(key).islower() and key
             if name and wanted(name):
                 yield name, mapping[key]
 

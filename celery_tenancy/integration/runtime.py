@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +58,11 @@ class Runtime:
     @property
     def broker_is_redis(self) -> bool:
         return self.broker.transport_cls in _REDIS_TRANSPORTS
+
+    def is_own_broker(self, options: Mapping[str, Any]) -> bool:
+        """False if a send's ``connection`` or ``producer`` leads elsewhere. The workers there adopt its message."""
+        connection = options.get("connection") or getattr(options.get("producer"), "connection", None)
+        return connection is None or bool(connection.as_uri() == self.broker.as_uri())
 
     @cached_property
     def in_broker(self) -> bool:
@@ -162,10 +168,9 @@ class Runtime:
 
     def add_tier_queues(self) -> None:
         """Makes the tiers' own queues known to the app, so that a worker without ``-Q`` serves them."""
-        queues = self.app.amqp.queues
         for tier in self.settings.tiers.values():
-            if tier.queue and tier.queue not in queues:
-                queues.select_add(self.queue(tier.queue))
+            if tier.queue and tier.queue not in self.app.amqp.queues:
+                self.app.amqp.queues.select_add(self.queue(tier.queue))
 
     def tier_queues(self, queue: str) -> list[str]:
         """The broker queues in which the tiers' tasks for ``queue`` wait."""

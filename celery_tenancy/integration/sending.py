@@ -10,12 +10,12 @@ from kombu import compression, serialization
 from kombu.common import Broadcast
 from kombu.utils.functional import maybe_list
 
-from ..rules.tenants import tenant_id
+from ..rules.tenants import key_text, tenant_id
 from ..rules.text import whole_number
 from ..store.messages import Envelope
 from . import private
 from .attempts import is_concluding
-from .context import INHERITED, TENANT, inherited_tenant
+from .context import INHERITED, TENANT, ambient_tenant, inherited_tenant
 from .filing import DEFAULT_PRIORITY, DEFERRED, JOB, PRIORITY, checked_priority, job_of, lane_of
 from .outbox import Parcel, current_batch, deliver
 from .runtime import Runtime, runtime_of
@@ -28,7 +28,7 @@ _NOT_PROPERTIES = frozenset(
 )
 
 
-def inheriting(signature: Any, tenant: str) -> Any:
+def inheriting(signature: Any, tenant: str | bool) -> Any:
     """A signature that will run under ``tenant`` unless it has one. The caller's may be reused, so it is copied."""
     options = signature.get("options") or {}
     return signature if INHERITED in options else {**signature, "options": {**options, INHERITED: tenant}}
@@ -37,23 +37,28 @@ def inheriting(signature: Any, tenant: str) -> Any:
 def _assign_tenant(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> str | None:
     """Moves the call's tenant into its headers, and passes it on to the tasks that follow this one."""
     headers = options.get("headers") or {}
-    named, inherited = options.pop(TENANT, None), options.pop(INHERITED, None)
+    inherited = options.pop(INHERITED, None)
+    # As a stamp it has to stay in the options, and it may be a list.
+    is_stamp = TENANT in (options.get("stamped_headers") or ())
+    named = key_text(options.get(TENANT)) if is_stamp else options.pop(TENANT, None)
     if options.get("retries"):
         # A retry's headers are those of the attempt before it, whose arguments may have been different.
         inherited = headers.get(TENANT) or headers.get(INHERITED) or ""
     elif named is None:
         named = headers.get(TENANT)
     named = None if named is None else tenant_id(named)
-    inherited = inherited_tenant() if inherited is None else inherited or None
+    inherited = inherited or None if isinstance(inherited, str) else inherited_tenant()
     tenant = task.plan.tenant(args, kwargs, named, inherited) if isinstance(task, AbortableTask) else named or inherited
     if tenant is None:
         return None
     # Only a worker knows the tenant_key of a task that is not registered here.
     options["headers"] = {**headers, TENANT if task or named else INHERITED: str(tenant)}
-    for later in ("chain", "link", "link_error"):
+    # A chain that inherited nothing says so with False, and each link then follows the one before it.
+    passed_on = {"chain": inherited_tenant() or False, "link": inherited or tenant, "link_error": inherited or tenant}
+    for later, heritage in passed_on.items():
         if options.get(later):
             signatures = [options[later]] if isinstance(options[later], Mapping) else maybe_list(options[later])
-            options[later] = [inheriting(signature, str(inherited or tenant)) for signature in signatures]
+            options[later] = [inheriting(signature, heritage and str(heritage)) for signature in signatures]
     return tenant
 
 
@@ -143,6 +148,8 @@ def send_task(
     runtime = runtime_of(app)
     if not app.finalized and app.autofinalize and runtime.in_use:
         app.finalize()
+    if not (runtime.in_use or ambient_tenant.get() or options.get(INHERITED) or key_text(options.get(TENANT))):
+        return original(app, name, args, kwargs, **options)
     task = options.get("task_type") or private.registered_task(app, name)
     ours = isinstance(task, AbortableTask)
     if ours and options.get("headers"):
@@ -154,7 +161,7 @@ def send_task(
             extra[MAX_RETRIES] = whole_number("max_retries", options.pop("max_retries"), least=0)
         if extra:
             options["headers"] = {**(options.get("headers") or {}), **extra}
-    elif not (current_batch.get() or is_concluding()):
+    if not (current_batch.get() or ((ours or is_concluding()) and runtime.is_own_broker(options))):
         return original(app, name, args, kwargs, **options)
 
     diversion = Diversion(runtime, task if ours else None, tenant, options)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakSet
 
 import celery
 from celery.exceptions import TaskPredicate
@@ -33,6 +34,22 @@ else:
 MAX_RETRIES = "tenancy_max_retries"
 
 
+def _inside_attempt(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Goes around a task's outermost ``__call__``, since one like Flask's never calls ours."""
+
+    @wraps(call)
+    def outermost(task: AbortableTask, /, *args: Any, **kwargs: Any) -> Any:
+        if type(task).__call__ is outermost:
+            return task.call_in_attempt(call, args, kwargs)
+        return call(task, *args, **kwargs)
+
+    _wrapped_calls.add(outermost)
+    return outermost
+
+
+_wrapped_calls: WeakSet[Callable[..., Any]] = WeakSet()
+
+
 class AbortableTask(Task):  # type: ignore[misc]
     """A task that runs at least once, hears revoke and shutdown, and can resume from a checkpoint."""
 
@@ -42,6 +59,11 @@ class AbortableTask(Task):  # type: ignore[misc]
     max_deliveries: int = 3
 
     belongs_to_tenant: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__call__ not in _wrapped_calls:
+            cls.__call__ = _inside_attempt(cls.__call__)  # type: ignore[method-assign]
 
     @classmethod
     def on_bound(cls, app: Any) -> None:
@@ -99,15 +121,19 @@ class AbortableTask(Task):  # type: ignore[misc]
         attempt.task = attempt.task or self
         return attempt
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @_inside_attempt
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)
+
+    def call_in_attempt(self, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         attempt = current_attempt.get()
         if attempt is None or attempt.entered or self.request.called_directly:
             with self._local_attempt(args, kwargs, None, inherited_tenant()):
-                return super().__call__(*args, **kwargs)
+                return call(self, *args, **kwargs)
         attempt.task, attempt.entered = self, True
         try:
             attempt.signal.raise_if_aborted()
-            return super().__call__(*args, **kwargs)
+            return call(self, *args, **kwargs)
         except RetryAfter as wait:
             wait.limit = wait.limit and self.plan.name_of(wait.limit)
             raise
@@ -187,7 +213,12 @@ class AbortableTask(Task):  # type: ignore[misc]
             # From `except Exception as exc: self.retry(exc=exc)`. Waiting never spends a retry.
             raise exc
         self._attempt().called_retry = True
-        max_retries = (self.request.headers or {}).get(MAX_RETRIES, max_retries)
+        headers = self.request.headers or {}
+        max_retries = headers.get(MAX_RETRIES, max_retries)
+        if "headers" in options:
+            # These would replace the request's, and the retry would lose its tenant.
+            ours = {name: value for name, value in headers.items() if name in (TENANT, INHERITED, MAX_RETRIES)}
+            options["headers"] = {**ours, **(options["headers"] or {})}
         with self._handing_over("retried"):
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
 

@@ -13,7 +13,7 @@ from ..rules.errors import BacklogFull, Draining, EnqueueRefused, RateLimitError
 from .link import Link, Session, unpack
 
 # These keep one script to a few milliseconds.
-PAGE_JOBS, PAGE_BYTES, PAGE_TENANTS = 100, 2**20, 200
+PAGE_JOBS, PAGE_BYTES, PAGE_TENANTS = 50, 2**20, 100
 
 Patience = Callable[[], Iterable[float]]
 

@@ -80,9 +80,10 @@ def _review_gates(link: Link, start: str) -> None:
 def apply_policy(link: Link, version: str) -> None:
     """Looks again at every gate and tenant, after a deploy changed the policy in force."""
     _review_gates(link, "")
-    for tenants in link.members("busiest"):
+    for tenants in link.members("busiest", 25):
         link.call("review", {"tenants": tenants})
-    link.call("review", {"applied": version, "changed": True})
+    # The empty id stands for the tasks that have no tenant.
+    link.call("review", {"tenants": [""], "applied": version, "changed": True})
 
 
 def select_tenant(link: Link, candidates: Sequence[tuple[str, str | bool]]) -> str | None:

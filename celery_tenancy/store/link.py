@@ -35,6 +35,11 @@ OUTAGES: tuple[type[Exception], ...] = (
 ONCE_MORE = (0.0,)
 
 
+def _will_pass(error: BaseException) -> bool:
+    # Too few replicas, a failed save, and another client's slow script.
+    return isinstance(error, OUTAGES) or str(error).startswith(("NOREPLICAS", "MISCONF", "BUSY"))
+
+
 def endlessly() -> Iterator[float]:
     yield from (0, 0.05, 0.2)
     logger.warning("Redis is away. Trying again until it is back.")
@@ -121,7 +126,7 @@ class Call:
                 except BaseException as error:
                     # Also after a time limit or a signal: the reply may still be on its way.
                     session.disconnect()
-                    self._sent, pause = False, next(pauses, None) if isinstance(error, OUTAGES) else None
+                    self._sent, pause = False, next(pauses, None) if _will_pass(error) else None
                     if pause is None:
                         raise
                 time.sleep(pause)

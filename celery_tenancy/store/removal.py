@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .link import Link, unpack
 
-PAGE = 100
+PAGE = 50
 
 
 class Ending(NamedTuple):

@@ -74,7 +74,11 @@ local function refusal(gate)
   local state = state_of(gate.id)
   if gate.cap then
     if gate.running >= gate.cap then return 'concurrency', NEVER end
-    if gate.reserved and gate.running + 1 >= gate.cap then return 'concurrency', gate.reserved.till - now end
+    -- A slot is kept only for the last stretch of the wait, or a long one would idle it throughout.
+    local reserved = gate.reserved
+    if reserved and reserved.at - now <= reserved.till - reserved.at and gate.running + 1 >= gate.cap then
+      return 'concurrency', reserved.till - now
+    end
   end
   local wait = gate.rate and gate.cost > 0 and rate_wait(gate, state) or 0
   if state.hold and state.hold - instant > wait then return 'retry-after', state.hold - instant end

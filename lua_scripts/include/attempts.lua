@@ -71,6 +71,8 @@ end
 function outcomes.continued(number, job, lane, label)
   count_event('outcome', lane, label)
   record_end(number, job, lane, label == 'retried' and 'SCHEDULED_FOR_RETRY' or 'COMPLETED', true)
+  -- The replacement may be a plain task, whose end deletes nothing here.
+  if label == 'replaced' then call('PEXPIRE', prefix .. 'checkpoint:' .. job.id, 30 * DAY) end
   erase(number)
 end
 

@@ -8,7 +8,7 @@
 local call, encode, decode = redis.call, cmsgpack.pack, cmsgpack.unpack
 local min, max, ceil = math.min, math.max, math.ceil
 
-local NEVER = 1e15
+local NEVER, DAY = 1e15, 86400000
 local NONE = {}
 
 local prefix = KEYS[1]:sub(1, -#'meta' - 1)

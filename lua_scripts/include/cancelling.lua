@@ -2,9 +2,9 @@
 --@include jobs
 
 -- A revoke is remembered for sends still to come, such as the later links of a chain.
-local REVOKE_TTL = 86400000
+local REVOKE_TTL = DAY
 -- A message in the broker stays cancelled until a worker takes it.
-local BROKER_REVOKE_TTL = 30 * REVOKE_TTL
+local BROKER_REVOKE_TTL = 30 * DAY
 
 local touched = {}
 

@@ -5,7 +5,7 @@
 local workers, policies = hash('workers'), hash('policies')
 
 -- A policy keeps its age through a restart of its last worker.
-local POLICY_MEMORY = 86400000
+local POLICY_MEMORY = DAY
 
 local function live_policies()
   local live, seen = {}, {}

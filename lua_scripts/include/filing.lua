@@ -19,9 +19,11 @@ local function lane_for(spec, broker)
     -- What a RetryAfter without a limit holds back.
     lane.kin = 'hold:' .. redis.sha1hex(encode(tenant_id, task, groups)):sub(1, 24)
   end
-  local flow, _, tenant = flow_of(lane)
+  local _, _, tenant = flow_of(lane)
   tenant.tier = resolved or tenant.tier
-  if flow.tier ~= terms_of(tenant_id).name then apply_terms(tenant_id) end
+  for _, flow in pairs(tenant.flows) do
+    if flow.tier ~= terms_of(tenant_id).name then apply_terms(tenant_id) end
+  end
   resized_tenants[tenant_id] = true
   return lane
 end

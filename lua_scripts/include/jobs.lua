@@ -6,7 +6,8 @@ local finished = {}
 
 local function set_head(lane, head, place)
   if lane.line and not head then leave(lane) end
-  lane.head, lane.place, lane.passes, lane.lost_turns, lane.lost_at = head, place, nil, nil, nil
+  unreserve(lane)
+  lane.head, lane.place, lane.passes = head, place, nil
   moved_lanes[lane], aged_lanes[lane.id] = true, true
   if lane.gate then arm(lane.gate, now, 'XX') end
 end

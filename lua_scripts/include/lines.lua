@@ -131,6 +131,17 @@ local function park(lane, gate_id, step, at)
   arm(gate_id, at, 'LT')
 end
 
+-- Gives up the room that gates keep for the lane's first job.
+local function unreserve(lane)
+  for gate_id in pairs(lane.lost_turns and lane.passes or NONE) do
+    if (state_of(gate_id).reserved or NONE).job == lane.head then
+      change_gate(gate_id).reserved = nil
+      arm(gate_id, now, 'XX')
+    end
+  end
+  lane.lost_turns, lane.lost_at = nil, nil
+end
+
 local function pausing_gate(lane)
   if terms_of(lane.tenant).paused then return 'tenant:' .. lane.tenant end
   if control('queue', lane.queue).paused then return 'queue:' .. lane.queue end
@@ -152,6 +163,13 @@ local function apply_terms(id)
     end
     flow.tier, moved_flows[flow] = tier, { tenant = id, queue = name }
     rouse(name)
+  end
+  -- A tenant's lanes mostly wait at the same few shared gates, so its oldest ones lead to those.
+  for _, lane_id in ipairs(call('ZRANGE', prefix .. 'ages:tenant:' .. id, '0', '7')) do
+    local lane = fetch(lanes, lane_id)
+    if lane.gate then
+      call('ZADD', prefix .. 'line:' .. lane.line, 'XX', state_of(lane.gate).clock + band(terms_of(id)), id)
+    end
   end
   arm('tenant:' .. id, now, 'XX')
 end

@@ -17,6 +17,15 @@ local function control(scope, name)
   return fetch(controls, scope .. ':' .. name) or NONE
 end
 
+-- Drops overrides that have ended, and the whole record once nothing is set.
+local function put_control(id, set)
+  for field, override in pairs(set.overrides or NONE) do
+    if override.till <= now then set.overrides[field] = nil end
+  end
+  if set.overrides and not next(set.overrides) then set.overrides = nil end
+  put(controls, id, next(set) and set or nil)
+end
+
 local function read_terms(id, resolved)
   local set, tenant = control('tenant', id), fetch(tenants, id)
   local tier = tier_named(set.tier)

@@ -22,7 +22,7 @@ local function gates_for_turn(lane)
   for _, gate in ipairs(gates) do
     local reserved = is_scarce(gate) and state_of(gate.id).reserved
     if reserved and reserved.till > now and reserved.job ~= lane.head and reserved.since <= (lane.lost_at or NEVER) then
-      gate.reserved = (fetch(jobs, reserved.job) or NONE).state == 'waiting' and reserved or nil
+      gate.reserved = reserved
     end
   end
   return gates
@@ -60,6 +60,7 @@ end
 
 local function hold_back(lane, gates, gate, reason, wait)
   local step = step_at(gate, lane)
+  if reason == 'paused' or reason == 'retry-after' then unreserve(lane) end
   if (lane.passes or NONE)[gate.id] then
     step = 0
     if reason == 'rate-limit' or reason == 'concurrency' then
@@ -109,15 +110,33 @@ local function visit_due(most, served, is_full)
   return #due
 end
 
+-- For a script that is not a claim: goes on waking lanes until it has roused a worker for each open gate.
+local function visit_all_due(most)
+  repeat
+    local visited = visit_due(min(most, 20), NONE)
+    most = most - visited
+  until visited == 0 or most <= 0
+end
+
+local function promote(number, if_alone)
+  local job = fetch(jobs, number)
+  local lane = fetch(lanes, job.lane)
+  if if_alone and lane.scheduled > 1 then return end
+  take(number, job, lane)
+  make_waiting(number, job, lane)
+end
+
 -- Moves up to `most` jobs whose countdown is over into their lanes, and returns how many.
 local function promote_due(queue_name, most)
   if total((fetch(queues, queue_name) or NONE).tiers, 'scheduled') == 0 then return 0 end
-  local due = call('ZRANGE', prefix .. 'scheduled:' .. queue_name, '-inf', now, 'BYSCORE', 'LIMIT', '0', most)
-  for _, number in ipairs(due) do
-    local job = fetch(jobs, number)
-    local lane = fetch(lanes, job.lane)
-    take(number, job, lane)
-    make_waiting(number, job, lane)
+  local key = prefix .. 'scheduled:' .. queue_name
+  local due = call('ZRANGE', key, '-inf', now, 'BYSCORE', 'LIMIT', '0', most)
+  for _, number in ipairs(due) do promote(number) end
+  if #due == most then
+    -- A job that comes due just after another tenant's flood does not wait for all of that to be moved.
+    for _, number in ipairs(call('ZRANGE', key, now, '-inf', 'BYSCORE', 'REV', 'LIMIT', '0', '16')) do
+      promote(number, true)
+    end
   end
   return #due
 end

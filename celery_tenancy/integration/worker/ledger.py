@@ -12,7 +12,7 @@ from ...store.work import Grant, Settlement
 if TYPE_CHECKING:
     from .runs import Run
 
-PAGE = 100
+PAGE = 64
 
 Page = list[tuple[Settlement, Callable[[], None] | None]]
 

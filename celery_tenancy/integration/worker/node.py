@@ -44,6 +44,8 @@ class Node:
     def __init__(self, consumer: Any) -> None:
         self.consumer, self.app = consumer, consumer.app
         self.runtime = runtime_of(self.app)
+        if consumer.pool.is_green and "gevent" not in type(consumer.pool).__module__:
+            raise ConfigurationError("The eventlet pool is not supported. Use prefork, threads, gevent or solo.")
         self.id = secrets.token_hex(6)
         self.accept = serialization.prepare_accept_content(self.app.conf.accept_content)
         self.tasks = {name: task for name, task in self.app.tasks.items() if isinstance(task, AbortableTask)}
@@ -202,7 +204,7 @@ class Node:
         for chore in (dispatcher.pump, dispatcher.flusher, self.adoption.chore, self.clerk.chore):
             chore.stop()
         for run in self.ledger.running():
-            run.stop("returned")
+            run.cut_short()
         try:
             dispatcher.flush()
             self.lease.leave()

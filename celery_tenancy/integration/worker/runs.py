@@ -78,7 +78,7 @@ class Run:
             self.on_error(report)
         elif len(report) != 4:
             # gevent killed the greenlet.
-            self._stopped_by_worker()
+            self.cut_short()
         elif report[0] is None:
             self.stop(report[1], report[2] or self.termination or False, report[3])
         else:
@@ -88,18 +88,19 @@ class Run:
             finally:
                 self.end(outcome, detail, runtime)
 
-    def _stopped_by_worker(self) -> None:
+    def cut_short(self) -> None:
+        """The worker killed it. That spends a delivery unless it had not started, or was revoked."""
         if self.termination or self.abort_reason == REVOKED:
             self.stop("cancelled", self.termination or False)
         else:
-            self.stop("returned")
+            self.stop("died" if self.request.time_start else "returned")
 
     def on_error(self, info: Any) -> None:
         error = exception_of(info)
         if self.is_over:
             return
         if self.termination or isinstance(error, Terminated) or private.was_cancelled(self.request):
-            self._stopped_by_worker()
+            self.cut_short()
         elif isinstance(error, (WorkerLostError, SystemExit, KeyboardInterrupt, MemoryError)):
             self._node.on_death(self, info)
         else:

@@ -1,0 +1,3 @@
+project = "celery-tenancy"
+exclude_patterns = ["_build"]
+html_theme_options = {"page_width": "1100px"}
