@@ -6,12 +6,14 @@ from types import SimpleNamespace
 
 import kombu
 import pytest
+import redis
 from billiard.pool import ApplyResult
 from celery import Celery, chain, signature
 from celery.backends.base import Backend
 from celery.concurrency import asynpool, gevent, thread
 from celery.worker.consumer.tasks import Tasks
 from celery.worker.request import Request
+from kombu.transport.redis import QoS as RedisQoS
 from kombu.utils import functional
 
 from celery_tenancy.integration import private
@@ -34,7 +36,9 @@ def test_no_other_module_touches_a_private_attribute():
         (gevent.TaskPool, "self._pool"),
         (Backend, "_call_task_errbacks("),
         (Tasks.start, "channel_qos.can_consume"),
-        (kombu.Message, "_decoded_cache"),
+        (kombu.Message, "_decoded_cache _state"),
+        (RedisQoS.ack, "_remove_from_indices(delivery_tag).execute()"),
+        (redis.connection.AbstractConnection, "self._sock"),
         (functional.retry_over_time, "sleep("),
     ],
 )

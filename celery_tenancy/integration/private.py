@@ -11,6 +11,8 @@ from typing import Any
 
 from celery import canvas
 from celery.app import utils as app_utils
+from kombu.transport.redis import QoS as RedisQoS
+from kombu.transport.virtual import QoS as VirtualQoS
 from kombu.utils import functional
 
 #: The class behind ``chain(...)`` and ``a | b``.
@@ -56,6 +58,21 @@ def library_errors(connection: Any) -> Any:
 
 def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
     backend._call_task_errbacks(request, error, None)
+
+
+def ack_together(channel: Any, messages: Iterable[Any]) -> None:
+    """On the Redis transport this takes one round trip, where kombu takes one for each message."""
+    if not isinstance(getattr(channel, "qos", None), RedisQoS):
+        for message in messages:
+            message.ack()
+        return
+    with channel.conn_or_acquire() as client, client.pipeline() as pipeline:
+        for message in messages:
+            channel.qos._remove_from_indices(message.delivery_tag, pipeline)
+        pipeline.execute()
+    for message in messages:
+        VirtualQoS.ack(channel.qos, message.delivery_tag)
+        message._state = "ACK"
 
 
 def forget_payload(message: Any) -> None:

@@ -83,9 +83,13 @@ def start(
     longest: float,
     offers: Sequence[tuple[str, str, str]],
     settlements: Sequence[Settlement],
-) -> tuple[list[list[Any]], News]:
-    answers, *news = link.call("start", (worker, policy, longest * 1000, offers, settlements))
-    return answers, News(*news)
+) -> Call:
+    return link.prepare("start", (worker, policy, longest * 1000, offers, settlements))
+
+
+def answers(call: Call) -> tuple[list[list[Any]], News]:
+    rows, *news = unpack(call.reply())
+    return rows, News(*news)
 
 
 def renew(

@@ -14,15 +14,13 @@ from celery.exceptions import TaskRevokedError
 
 from .. import private
 from .chores import Chore
+from .flight import Flight
 
 
 class Source(Protocol):
     """Where our tasks come from."""
 
     def has_work(self) -> bool: ...
-
-    def collect(self) -> None:
-        """Takes in what has arrived since the last call."""
 
     def fill(self, free: int) -> int:
         """Starts up to ``free`` tasks, and returns how many."""
@@ -40,18 +38,17 @@ class Dispatcher:
     def __init__(self, consumer: Any) -> None:
         self._consumer, self._pool = consumer, consumer.pool
         self.runs_inline = isinstance(self._pool, SoloPool)
-        self.has_children = bool(consumer.hub) and isinstance(self._pool, PreforkPool)
+        self.has_children = isinstance(self._pool, PreforkPool)
         self.sources: list[Source] = []
         #: False while the consumer is not running, and from the start of a shutdown.
         self.active = False
         #: Each request that has a slot, with the pool's job for it.
         self.busy: dict[Any, Any] = {}
-        #: Free slots that a source has asked Redis to fill.
-        self.promised = 0
         self._ordinary: deque[Any] = deque()
         self._calls: deque[Callable[[], object]] = deque()
         self._odd_slot = 0
         self.pump = Chore("The tenancy dispatcher", self._pump)
+        self.flight = Flight(None if self.runs_inline else consumer.hub, self.pump.run_on_hub)
         self.flusher = Chore("The tenancy flusher", self.flush)
 
     @property
@@ -103,9 +100,9 @@ class Dispatcher:
 
     def _pump(self) -> float | None:
         self.run_calls()
-        for source in self.sources:
-            source.collect()
-        free = max(self.capacity - len(self.busy) - self.promised, 0) if self.active else 0
+        if time.monotonic() >= self.flight.due_at:
+            self.flight.land()
+        free = max(self.capacity - len(self.busy) - self.flight.slots, 0) if self.active else 0
         if self._ordinary and free:
             share = free
             if any(source.has_work() for source in self.sources):
@@ -114,10 +111,12 @@ class Dispatcher:
             free -= self._start_ordinary(share)
         try:
             for source in self.sources:
-                free = max(free - source.fill(free), 0)
+                if not self.flight:
+                    free = max(free - source.fill(free), 0)
         finally:
             free -= self._start_ordinary(free)
-        return max(min(source.due_at(free) for source in self.sources) - time.monotonic(), 0)
+        due_at = self.flight.due_at if self.flight else min(source.due_at(free) for source in self.sources)
+        return max(due_at - time.monotonic(), 0)
 
     def _start_ordinary(self, most: int) -> int:
         count = min(most, len(self._ordinary))

@@ -14,12 +14,14 @@ from kombu.exceptions import OperationalError
 
 from ...rules.shares import Shares
 from ...store import work
+from ...store.link import Call
 from ...store.removal import Ending
 from ...store.work import Grant
 from ..endings import announce
 from ..filing import DEFERRED, JOB, timestamp
 from .chores import RETRY_SECONDS
 from .holding import Delivery, Holding
+from .ledger import Page
 from .runs import Run
 
 if TYPE_CHECKING:
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
 
 PAGE = 50
 POLL_SECONDS = 0.1
+# A call to Redis costs more than a tiny task. So while tasks are tiny (in milliseconds), a call waits for
+# as many messages and free slots as the pool has, for GATHER_SECONDS at most.
+TINY, GATHER_SECONDS = 1, 0.008
 
 
 class BrokerSource:
@@ -40,6 +45,7 @@ class BrokerSource:
         self._tickets = itertools.count()
         self._poll_at = self._not_before = 0.0
         self._changed = False
+        self._gather_until = 0.0
 
     def receive(self, delivery: Delivery) -> None:
         """Takes a message that has a job. Any thread may call it."""
@@ -56,7 +62,7 @@ class BrokerSource:
 
     def give_back(self) -> None:
         """Returns to the broker every message that has not started."""
-        self.collect()
+        self._sort_arrivals()
         for delivery in self._holding.drain():
             self._node.intake.reject(delivery.message, requeue=True)
 
@@ -64,11 +70,20 @@ class BrokerSource:
         return bool(self._arrivals) or any(self._holding.ready.values())
 
     def will_settle(self, free: int) -> bool:
-        return free > 0 and self.has_work() and time.monotonic() >= self._not_before
+        now = time.monotonic()
+        return now < self._gather_until or (free > 0 and self.has_work() and now >= self._not_before)
+
+    def _is_gathering(self, free: int) -> bool:
+        ready = len(self._arrivals) + sum(map(len, self._holding.ready.values()))
+        return time.monotonic() < self._gather_until and min(free, ready) < min(self._node.dispatcher.capacity, PAGE)
 
     def due_at(self, free: int) -> float:
-        if self._outbound or (free and self.has_work()):
+        if self._outbound:
             return self._not_before
+        if free and self.has_work():
+            return max(self._not_before, self._gather_until if self._is_gathering(free) else 0)
+        if self._ledger.unsettled and time.monotonic() < self._gather_until:
+            return self._gather_until
         polls = free and self._node.dispatcher.active and self._clogged()
         return max(min(self._holding.next_at(), self._poll_at if polls else math.inf), self._not_before)
 
@@ -76,7 +91,7 @@ class BrokerSource:
         while self._outbound:
             self._publish_outbound()
 
-    def collect(self) -> None:
+    def _sort_arrivals(self) -> None:
         while self._arrivals:
             delivery = self._arrivals.popleft()
             self._shares.weigh(delivery.queue, "", self._settings.broker_queue_weight(delivery.queue))
@@ -86,13 +101,14 @@ class BrokerSource:
         if not self._node.runtime.in_broker or time.monotonic() < self._not_before:
             return 0
         try:
+            self._sort_arrivals()
             if free and time.monotonic() >= self._poll_at:
                 self._poll()
             if self._changed:
                 self._changed = False
                 self._holding.reconsider()
             self._outbound += self._holding.advance()
-            started = self._offer(free) if free else 0
+            started = self._offer(free) if free and not self._is_gathering(free) else 0
             self._publish_outbound()
         except OperationalError:
             self._not_before = time.monotonic() + RETRY_SECONDS
@@ -107,7 +123,7 @@ class BrokerSource:
     def _poll(self) -> None:
         # A consumer's prefetch cannot be raised on a quorum queue, but basic_get is not held to it.
         got = [self._holding.has_room and self._node.intake.get(name, PAGE) for name in self._clogged()]
-        self.collect()
+        self._sort_arrivals()
         self._poll_at = 0 if PAGE in got else time.monotonic() + POLL_SECONDS
 
     def _pick(self, free: int) -> list[tuple[Delivery, float]]:
@@ -130,24 +146,32 @@ class BrokerSource:
         if not picked:
             return 0
         page = self._ledger.next_page()
-        offers = [(str(each.job), str(each.message.headers["id"]), str(each.ticket)) for each, _ in picked]
+        call = work.start(
+            node.runtime.link,
+            worker=node.id,
+            policy=node.policy.digest,
+            longest=self._holding.longest,
+            offers=[(str(each.job), str(each.message.headers["id"]), str(each.ticket)) for each, _ in picked],
+            settlements=[settlement for settlement, _ in page],
+        )
+        take = partial(self._take, call, picked, page)
+        return len(picked) if node.dispatcher.flight.send(call, len(picked), take) else take()
+
+    def _take(self, call: Call, picked: list[tuple[Delivery, float]], page: Page) -> int:
+        node = self._node
         try:
             with self._ledger.settling(page):
-                answers, news = work.start(
-                    node.runtime.link,
-                    worker=node.id,
-                    policy=node.policy.digest,
-                    longest=self._holding.longest,
-                    offers=offers,
-                    settlements=[settlement for settlement, _ in page],
-                )
+                answers, news = work.answers(call)
         except OperationalError:
+            self._not_before = time.monotonic() + RETRY_SECONDS
             for delivery, _ in reversed(picked):
                 self._holding.ready[delivery.queue].appendleft(delivery)
             raise
         node.tell(news)
-        for (delivery, estimate), (job, _, ticket), (answer, *details) in zip(picked, offers, answers, strict=True):
-            delivery.ticket = None
+        if all(estimate < TINY for _, estimate in picked):
+            self._gather_until = time.monotonic() + GATHER_SECONDS
+        for (delivery, estimate), (answer, *details) in zip(picked, answers, strict=True):
+            job, ticket, delivery.ticket = str(delivery.job), str(delivery.ticket), None
             if answer == "run":
                 self._run(delivery, Grant(node.id, job, ticket, *details), estimate)
             else:

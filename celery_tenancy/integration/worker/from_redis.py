@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import signals
@@ -16,7 +16,6 @@ from ...store import work
 from ...store.link import Call
 from ...store.messages import Envelope
 from ...store.work import Claim
-from .. import private
 from ..context import carried_tenant
 from ..endings import as_message
 from ..filing import checked_priority, lane_of
@@ -30,21 +29,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-#: After this, the reply to a claim is waited for outright, and so under the socket's timeout.
-OVERDUE_SECONDS = 5
-
-
-@dataclass(slots=True)
-class Flight:
-    """A claim that has been sent."""
-
-    call: Call
-    free: int
-    page: Page
-    socket: int
-    overdue_at: float
-
-
 class RedisSource:
     def __init__(self, node: Node) -> None:
         self._node, self._ledger = node, node.ledger
@@ -56,7 +40,6 @@ class RedisSource:
         #: Redis has this worker down as idle, and will rouse it rather than another.
         self._asleep = False
         self._behind = False
-        self._flight: Flight | None = None
 
     def rouse(self) -> None:
         self._roused = True
@@ -66,9 +49,7 @@ class RedisSource:
         return self._roused or time.monotonic() >= self._claim_at
 
     def due_at(self, free: int) -> float:
-        if self._flight:
-            return self._flight.overdue_at
-        if self._ledger.unsettled or self._behind:
+        if self._behind or (self._ledger.unsettled and not self._node.broker_source.will_settle(free)):
             return self._not_before
         if free or self._asleep:
             return max(0 if self._roused else self._claim_at, self._not_before)
@@ -80,37 +61,13 @@ class RedisSource:
             self._receive(self._ask(0, page), 0, page)
 
     def fill(self, free: int) -> int:
-        if self._flight or time.monotonic() < self.due_at(free):
-            return 0
-        if self._node.broker_source.will_settle(free) and not self.has_work():
+        if time.monotonic() < self.due_at(free):
             return 0
         page, dispatcher = self._ledger.next_page(), self._node.dispatcher
         call = self._ask(free, page)
-        connection = call.send() if dispatcher.has_children else None
-        if connection is None:
-            return self._take(call, free, page)
-        # While Redis works, the event loop goes on feeding the children.
-        self._flight = Flight(call, free, page, private.socket_of(connection), time.monotonic() + OVERDUE_SECONDS)
-        dispatcher.promised = free
-        self._node.consumer.hub.add_reader(self._flight.socket, self._on_readable)
-        return free
-
-    def _on_readable(self) -> None:
-        if self._flight:
-            self._flight.overdue_at = 0
-        self._node.dispatcher.pump.run_on_hub()
-
-    def collect(self) -> None:
-        if self._flight and time.monotonic() >= self._flight.overdue_at:
-            self.land()
-
-    def land(self) -> None:
-        """Takes the reply to the claim that is under way, if one is."""
-        flight, self._flight = self._flight, None
-        if flight:
-            self._node.dispatcher.promised = 0
-            self._node.consumer.hub.remove_reader(flight.socket)
-            self._take(flight.call, flight.free, flight.page)
+        take = partial(self._take, call, free, page)
+        # Threads would gain nothing from the wait: they have the GIL meanwhile in any case.
+        return free if dispatcher.has_children and dispatcher.flight.send(call, free, take) else take()
 
     def _take(self, call: Call, free: int, page: Page) -> int:
         claims = self._receive(call, free, page)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kombu.common import ignore_errors
 
+from .. import private
 from ..publisher import Publisher
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ class Intake:
         self._publishing = threading.RLock()
         self._consumers: dict[str, Any] = {}
         self._channels: list[Any] = []
+        self._acks: deque[Any] = deque()
         self._handle: Any = None
 
     @property
@@ -94,19 +97,24 @@ class Intake:
             self._publisher.publish(message, queue, **headers)
 
     def ack(self, message: Any) -> None:
-        self._node.dispatcher.call_soon(partial(self._answer, message, message.ack))
+        self._acks.append(message)
+        self._node.dispatcher.call_soon(self._send_acks)
+
+    def _send_acks(self) -> None:
+        messages = [self._acks.popleft() for _ in range(len(self._acks))]
+        for channel in {message.channel for message in messages}:
+            own = {message for message in messages if message.channel is channel and not message.acknowledged}
+            self._answer(partial(private.ack_together, channel, own))
 
     def reject(self, message: Any, *, requeue: bool) -> None:
-        self._node.dispatcher.call_soon(partial(self._answer, message, partial(message.reject, requeue=requeue)))
+        self._node.dispatcher.call_soon(partial(self._answer, partial(message.reject, requeue=requeue)))
 
-    def _answer(self, message: Any, answer: Callable[[], None]) -> None:
+    def _answer(self, answer: Callable[[], None]) -> None:
         try:
             with self._publishing:
-                if not message.acknowledged:
-                    answer()
+                answer()
         except Exception as error:
-            # Its channel has closed, so the broker delivers it again.
-            logger.warning("Cannot acknowledge task %s: %r", message.headers.get("id"), error)
+            logger.warning("Cannot answer the broker, so it delivers those messages again: %r", error)
 
     def stop(self) -> None:
         """Leaves the channels open, for tasks that are acknowledged late."""

@@ -100,7 +100,7 @@ class TenancyStep(bootsteps.StartStopStep):
         node = self.node
         node.dispatcher.active = False
         with contextlib.suppress(OperationalError):
-            node.redis_source.land()
+            node.dispatcher.flight.land()
         node.dispatcher.forget_ordinary()
         node.intake.stop()
         node.dispatcher.call_soon(node.broker_source.give_back)
