@@ -158,11 +158,11 @@ def test_work_resumes_after_a_sentinel_failover(make_fleet, cleanup, tmp_path):
     assert worker.alive
 
 
-def test_a_full_redis_refuses_sends_and_lets_accepted_work_finish(make_fleet):
+def test_a_full_redis_refuses_sends_and_lets_accepted_work_finish(make_fleet, pool):
     fleet = make_fleet(task_ignore_result=True)
-    fleet.worker(size=1, worker_enable_remote_control=False)
+    fleet.worker(pool=pool, size=1)
     fleet.work.delay(gate="full")
-    (fleet.scripted.si("retry") | fleet.work.si("link")).delay()
+    (fleet.scripted.si(["retry", 2]) | fleet.work.si("link")).delay()
     fleet.wait("start")
     fleet.redis.client.config_set("maxmemory", 1)
     with pytest.raises(OperationalError, match="is full"):

@@ -6,7 +6,6 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from celery import canvas
@@ -121,19 +120,22 @@ def was_cancelled(request: Any) -> bool:
     return bool(request._already_cancelled)
 
 
-@contextmanager
-def sparing_written_jobs(jobs: Iterable[Any]) -> Iterator[list[Any]]:
+def flush_sparing_written(flush: Callable[[], None], jobs: Iterable[Any]) -> dict[Any, bool]:
     """``pool.flush()`` forgets each job that no child has accepted, even one that a child is about to run.
 
-    This keeps those that a child already has. It yields the others, which will never run.
+    This keeps those that a live child has. It returns the others, each with whether a child died holding it.
     """
     pending = [job for job in jobs if not getattr(job, "_accepted", True)]
-    written = [job for job in pending if job._write_to is not None]
-    for job in written:
-        job._accepted = True
-    yield [job for job in pending if job._write_to is None]
-    for job in written:
+    for job in pending:
+        job._accepted = job._write_to is not None
+    flush()
+    dropped = {}
+    for job in pending:
         job._accepted = job._worker_pid is not None
+        if not job._accepted and not (job._write_to and job._write_to._is_alive()):
+            job.discard()
+            dropped[job] = job._write_to is not None
+    return dropped
 
 
 def when_job_exits(job: Any, callback: Callable[[Any], None]) -> None:

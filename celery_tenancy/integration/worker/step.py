@@ -8,6 +8,7 @@ from typing import Any
 
 from celery import bootsteps, signals
 from kombu.exceptions import OperationalError
+from redis.exceptions import OutOfMemoryError
 
 from .. import private
 from ..hooks import wrap
@@ -35,7 +36,13 @@ def _before(first: Callable[[], None]) -> Callable[[Callable[..., Any]], Callabl
 
 def _briefly(drain_events: Callable[..., Any]) -> Callable[..., Any]:
     """The Redis transport looks at its prefetch only as it begins to wait, and here room is made meanwhile."""
-    return lambda **options: drain_events(**{**options, "timeout": 0.01})
+
+    def drain_briefly(**options: Any) -> None:
+        # The transport's own upkeep fails on a full Redis, and would end the worker that has to empty it.
+        with contextlib.suppress(OutOfMemoryError):
+            drain_events(**{**options, "timeout": 0.01})
+
+    return drain_briefly
 
 
 class TenancyStep(bootsteps.StartStopStep):
@@ -68,11 +75,10 @@ class TenancyStep(bootsteps.StartStopStep):
     def _sparing_started_tasks(self, original: Callable[[], None]) -> Callable[[], None]:
         def flush() -> None:
             busy = dict(self.node.dispatcher.busy)
-            with private.sparing_written_jobs(busy.values()) as dropped:
-                original()
+            dropped = private.flush_sparing_written(original, busy.values())
             for request, job in busy.items():
                 if job in dropped and hasattr(request, "tenancy_run"):
-                    request.tenancy_run.stop("returned")
+                    request.tenancy_run.stop("died" if dropped[job] else "returned")
                 elif job in dropped:
                     self.node.dispatcher.release(request)
 
