@@ -26,17 +26,17 @@ PEER = "retry recipe"
 
 
 def limited_run(project, count, rate, task="limited", **config):
-    """Deliveries a task, percent of pairs out of order, most starts in a second, percent of the allowed rate."""
+    """Deliveries a task, the longest lead of a later task, most starts in a second, percent of the allowed rate."""
     with fleet_of(project, rate=rate, count_deliveries=True, **config) as fleet:
         fleet.workers(2, pool="prefork", size=4, level="WARNING")
         for number in range(count):
             fleet.app.tasks[task].delay("free-1", number=number)
         until(lambda: len(fleet.history("ran")) >= count, timeout=300, pause=0.5)
         ran = sorted(fleet.history("ran"), key=lambda event: event.at)
-        swapped = sum(one.number > other.number for one, other in itertools.combinations(ran, 2))
+        overtaken = [other.at - one.at for one, other in itertools.combinations(ran, 2) if one.number > other.number]
         return (
             len(fleet.history("delivered")) / count,
-            100 * swapped / (count * (count - 1) / 2),
+            1000 * max(overtaken, default=0),
             most_in_window(ran, 1),
             100 * (count - rate) / (ran[-1].at - ran[rate - 1].at) / rate,
         )
@@ -45,7 +45,7 @@ def limited_run(project, count, rate, task="limited", **config):
 def report_run(name, ours, peer=(None,) * 4):
     labels = [
         ("deliveries", "a task"),
-        ("pairs out of order", "%"),
+        ("longest lead of a later task", "ms"),
         ("most in a second", "starts"),
         ("rate", "% allowed"),
     ]

@@ -164,3 +164,6 @@ def test_watch_keeps_up(fleet):
     watcher.wait_for_log("No tenant has work")
     fleet.keyed.delay("newcomer")
     until(lambda: "newcomer" in watcher.log())
+    fleet.redis.crash()
+    watcher.wait_for_log("Cannot reach Redis")
+    assert watcher.alive

@@ -234,3 +234,12 @@ def test_bad_input(make_fleet):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_usage_counts_tasks_that_are_still_running(make_fleet):
+    fleet = make_fleet()
+    fleet.keyed.delay("slow")
+    worker = ScriptWorker(fleet.app)
+    worker.claim()
+    skip_ahead(worker.link, 600)
+    assert fleet.tenancy.tenant("slow").usage == pytest.approx(60, rel=0.01)

@@ -171,3 +171,13 @@ def test_a_full_redis_refuses_sends_and_lets_accepted_work_finish(make_fleet, po
     fleet.wait("end", label="link")
     fleet.assert_tidy()
     assert "refused" not in fleet.labels()
+
+
+def test_a_worker_that_has_to_connect_to_a_full_redis_waits_for_room(make_fleet):
+    fleet = make_fleet(task_ignore_result=True)
+    fleet.work.delay("accepted")
+    fleet.redis.client.config_set("maxmemory", 1)
+    worker = fleet.worker(wait=False)
+    worker.wait_for_log("Trying to re-establish")
+    fleet.redis.client.config_set("maxmemory", 0)
+    fleet.wait("end", label="accepted")

@@ -44,7 +44,9 @@ def test_rates(text, limit, seconds):
     assert parse_rate("rate", text).windows == (Window(limit, seconds),)
 
 
-@pytest.mark.parametrize("text", ["", "fast", "10/x", "-1/s", "0/s", "10/0s", "1,000/m", "9" * 10_000, [], None, True])
+@pytest.mark.parametrize(
+    "text", ["", "100", "fast", "10/x", "-1/s", "0/s", "10/0s", "1,000/m", "9" * 10_000, [], None, True]
+)
 def test_wrong_rates(text):
     with pytest.raises(ConfigurationError, match="the setting"):
         parse_rate("the setting", text)

@@ -254,3 +254,10 @@ def test_redbeat_drives_it(make_fleet):
     fleet.beat("-S", "redbeat.RedBeatScheduler", redbeat_redis_url=fleet.redis.url)
     fleet.wait("complete")
     assert covered(fleet) == Counter(range(20))
+
+
+def test_ticks_do_not_pile_up_with_no_worker(make_fleet):
+    fleet = make_fleet(slots={"cycle": 1, "every": 0.02, "items": 1})
+    fleet.beat()
+    until(lambda: fleet.redis.commands_run() > 500)
+    assert fleet.tenancy.queue("celery").waiting == 1

@@ -10,16 +10,21 @@ import logging
 import time
 from typing import Any
 
+from ..rules.reports import TaskState
+from ..store import reports
 from .slots import SlotProcessor, processors_of
 
 logger = logging.getLogger(__name__)
 
 
-def _send_tick(processor: SlotProcessor) -> None:
+def _send_tick(processor: SlotProcessor, last_id: str | None) -> str | None:
+    """Returns the id of the tick that now waits. One is enough, so none pile up while the workers are busy."""
     try:
-        processor.apply_async()
+        last = last_id and reports.status(processor.tenancy.link, last_id)
+        return last_id if last and last.state == TaskState.PENDING else str(processor.apply_async().id)
     except Exception as error:
         logger.error("Cannot send a tick to the slot processor %s: %r", processor.name, error)
+        return last_id
 
 
 def drive_slot_processors(sender: Any, **_: object) -> None:
@@ -28,13 +33,14 @@ def drive_slot_processors(sender: Any, **_: object) -> None:
         return
     scheduler = sender.scheduler
     own_tick = scheduler.tick
+    last_ids: dict[SlotProcessor, str | None] = dict.fromkeys(due)
 
     def tick(*args: Any, **options: Any) -> float:
         pause = own_tick(*args, **options)
         for processor, at in due.items():
             if at <= time.monotonic():
                 due[processor] = time.monotonic() + processor.tick_interval
-                _send_tick(processor)
+                last_ids[processor] = _send_tick(processor, last_ids[processor])
         return float(min(pause or 0, max(min(due.values()) - time.monotonic(), 0)))
 
     scheduler.tick = tick

@@ -112,7 +112,8 @@ class SlotRun:
     def _report(self, error: Exception, item: Any, slot: Slot) -> None:
         self.errors += 1
         if self.errors <= LOGGED_ERRORS_A_PASS:
-            logger.error("Slot %d of %s had an error.", slot.index, self.processor.name, exc_info=error)
+            key = f" on key {brief(self.processor.key(item))}" if item is not None and self.processor.has_key else ""
+            logger.error("Slot %d of %s had an error%s.", slot.index, self.processor.name, key, exc_info=error)
         self._call_hook(lambda: self.processor.on_error(error, item, slot))
 
     def _pass(self, slot: Slot, label: str) -> tuple[Exception | None, int]:

@@ -62,7 +62,8 @@ class Rate:
 
 def _parse_window(what: str, text: object) -> Window:
     found = _RATE.fullmatch(str(text).strip().lower()) if len(str(text)) < 100 else None
-    if not found or (found[3] and found[3] not in _UNITS):
+    # A number is per second, as in Celery. Text without a unit has more likely lost one.
+    if not found or (found[3] not in _UNITS and (found[3] or isinstance(text, str))):
         raise ConfigurationError(
             f"{what}: {brief(text)} is not a rate. Write one like '10/s', '100/5m' or '1000 per day'."
         )
@@ -94,7 +95,7 @@ def parse_celery_rate(what: str, value: object) -> Rate | None:
     """Celery's own ``rate_limit``: evenly spaced, and off when it is zero."""
     if not value or re.fullmatch(r"\s*[0.]+\s*(/.*)?", str(value)):
         return None
-    return parse_rate(what, value, "smooth")
+    return parse_rate(what, f"{value}/s" if re.fullmatch(_NUMBER, str(value)) else value, "smooth")
 
 
 def parse_duration(what: str, text: str) -> float:

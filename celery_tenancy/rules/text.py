@@ -94,3 +94,7 @@ def span(duration: float) -> str:
         if duration >= 2 * length:
             return f"{duration / length:.0f} {unit}"
     return f"{duration:.0f} s" if duration >= 10 else f"{duration:.1f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -8,6 +8,7 @@ from ..integration.runtime import Runtime
 from ..integration.slots import processors_of
 from ..rules.errors import ConfigurationError
 from ..rules.reports import Finding, QueueInfo, SlotInfo
+from ..rules.text import counted
 from ..store import reports
 from ..store.reports import Worker
 
@@ -41,10 +42,10 @@ def _redis(runtime: Runtime) -> Iterator[Finding]:
 
 def _unserved(runtime: Runtime, queues: Sequence[QueueInfo], workers: Sequence[Worker]) -> Iterator[Finding]:
     for queue in queues:
-        if queue.waiting + queue.scheduled and not queue.workers:
+        if (size := queue.waiting + queue.scheduled) and not queue.workers:
             yield Finding(
                 "error",
-                f"No worker serves the queue {queue.name!r}, where {queue.waiting + queue.scheduled} tasks wait.",
+                f"No worker serves the queue {queue.name!r}, which has {counted(size, 'task')} waiting.",
                 f"Start a worker with -Q {queue.name}, or clear the queue.",
             )
     policies = reports.policies(runtime.link, [worker.policy for worker in workers])
@@ -54,7 +55,7 @@ def _unserved(runtime: Runtime, queues: Sequence[QueueInfo], workers: Sequence[W
             yield Finding(
                 "error",
                 f"No worker of the queue {name!r} knows the task {task!r}, which waits there.",
-                f"Deploy a worker that has it, or run: celery tenancy clear --task {task}",
+                f"Deploy a worker that has it, or run: celery -A APP tenancy clear --task {task}",
             )
 
 
@@ -93,8 +94,8 @@ def _slots(runtime: Runtime, infos: Sequence[SlotInfo]) -> Iterator[Finding]:
         if info.failed:
             yield Finding(
                 "warning",
-                f"{len(info.failed)} slots of {info.name!r} have failed, the last with {info.failed[-1].error}.",
-                f"Mend the cause, then run: celery tenancy slots retry {info.name}",
+                f"{counted(len(info.failed), 'slot')} of {info.name!r} failed, the last with {info.failed[-1].error}.",
+                f"Mend the cause, then run: celery -A APP tenancy slots retry {info.name}",
             )
 
 
@@ -110,7 +111,7 @@ def examine(runtime: Runtime, queues: Sequence[QueueInfo], slots: Sequence[SlotI
         Finding(
             "warning",
             f"The queue {queue.name!r} is paused, because task {queue.paused_by} failed.",
-            f"Mend the cause, then run: celery tenancy resume --queue {queue.name}",
+            f"Mend the cause, then run: celery -A APP tenancy resume --queue {queue.name}",
         )
         for queue in queues
         if queue.paused_by

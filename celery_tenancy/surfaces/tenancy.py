@@ -87,6 +87,8 @@ class Tenancy:
 
     def set_limit(self, limit: str | Limit, value: RateText | None, *, group: object = None) -> None:
         """Changes a limit's rate or cap, for all of its groups or for one. None restores it."""
+        if str(limit).startswith("tier:"):
+            raise NotFound(f"{limit} is a tier's limit. Change it for one tenant with override, or in tenancy_tiers.")
         known = self._known_limits()
         names = {*known, *(name for name, _, _ in reports.limit_overrides(self._link) if value is None)}
         name = choose("Limit", getattr(limit, "name", limit), names, NotFound)

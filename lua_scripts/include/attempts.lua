@@ -18,7 +18,7 @@ end
 local function begin(worker, ticket, number, job, lane, gates)
   job.state, job.worker, job.ticket = 'running', worker, ticket
   put(jobs, number, job)
-  count(lane, 'running', 1)
+  count_running(lane, 1)
   defer('HSET', prefix .. 'held:' .. worker, ticket, number)
   for _, gate in ipairs(gates) do
     if gate.has_slots then
@@ -32,7 +32,7 @@ end
 local freed = {}
 
 local function free_slots(job, lane)
-  count(lane, 'running', -1)
+  count_running(lane, -1)
   defer('HDEL', prefix .. 'held:' .. job.worker, job.ticket)
   freed['tenant:' .. lane.tenant], freed['queue:' .. lane.queue] = true, true
   for _, id in ipairs(job.slots or NONE) do

@@ -4,8 +4,16 @@
 local LEAST_RUNTIME = 0.05
 local USAGE_MEMORY = 60000
 
+-- The worker time that a tenant has used lately, with that of the tasks it is still running.
 local function recent_usage(tenant)
-  return (tenant.used or 0) * math.exp(((tenant.used_at or now) - now) / USAGE_MEMORY)
+  local kept = math.exp(((tenant.used_at or instant) - instant) / USAGE_MEMORY)
+  return (tenant.used or 0) * kept + total(tenant.flows, 'running') * USAGE_MEMORY * (1 - kept)
+end
+
+local function count_running(lane, change)
+  local _, _, tenant = flow_of(lane)
+  if tenant.used_at ~= instant then tenant.used, tenant.used_at = recent_usage(tenant), instant end
+  count(lane, 'running', change)
 end
 
 -- Charges the estimate at the start, and returns it.
@@ -26,11 +34,10 @@ end
 
 -- Replaces the estimate by the time really used, less the part that nobody else wanted.
 local function correct_turn(lane, estimate, runtime)
-  local flow, queue, tenant = flow_of(lane)
+  local flow, queue = flow_of(lane)
   runtime = max(runtime, LEAST_RUNTIME)
   flow.estimate = flow.estimate and flow.estimate * 0.8 + runtime * 0.2 or runtime
   queue.estimate = queue.estimate * 0.9 + runtime * 0.1
-  tenant.used, tenant.used_at = recent_usage(tenant) + runtime, now
   if not (by_time and estimate) then return end
 
   local weight = terms_of(lane.tenant).weight

@@ -53,6 +53,8 @@ class TenancyStep(bootsteps.StartStopStep):
         super().__init__(consumer, **options)
         node = self.node = consumer.tenancy_node = Node(consumer)
         consumer.on_task_request = node.dispatcher.offer
+        # Celery would exit if it had to reconnect to a full Redis. This makes it wait for room.
+        consumer.connection_errors += (OutOfMemoryError,)
         if consumer.pool.is_green:
             private.let_reconnection_yield()
         listeners.wrap_control_commands()

@@ -61,7 +61,7 @@ def tenancy() -> None:
 def open_tenancy() -> Tenancy:
     root = click.get_current_context().find_root()
     app = root.obj.app
-    if not root.params.get("app") and not root.params.get("broker") and not runtime_of(app).in_use:
+    if not root.params.get("app") and not runtime_of(app).in_use:
         raise Failure("Name the Celery app: celery -A proj tenancy ...", BAD_INPUT)
     app.loader.import_default_modules()
     return Tenancy(app)
@@ -94,7 +94,8 @@ def confirm(question: str, yes: bool) -> None:
             return
     except click.Abort:
         click.echo(err=True)
-    raise Failure("Nothing was changed. To go ahead without being asked, add --yes.", PROBLEM)
+    click.echo("Nothing was changed. To go ahead without being asked, add --yes.", err=True)
+    raise click.exceptions.Exit(PROBLEM)
 
 
 def answer(as_json: bool, value: Any, sentence: str = "") -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ...rules.errors import NotFound
+from ...rules.errors import NotFound, StoreUnavailable
 from ...rules.reports import TaskStatus
 from ...rules.text import span
 from ..tenancy import Tenancy
@@ -42,17 +42,26 @@ def _overview(api: Tenancy, top: int, tenant: str | None, queue: str | None) -> 
 @click.option("--queue", help="Show only this queue.")
 @json_option
 def status(watch: bool, interval: float, top: int, tenant: str | None, queue: str | None, as_json: bool) -> None:
-    """What waits and why, and what runs, in each queue and for the busiest tenants."""
+    """Show what waits and why, and what runs."""
     from rich.console import Console, Group
     from rich.live import Live
+    from rich.text import Text
 
     from . import tables
 
     api, console = open_tenancy(), Console()
 
     def view() -> Group:
-        seen = _overview(api, top, tenant, queue)
-        return Group(tables.queues(seen["queues"], console), "", tables.tenants(seen["tenants"], console))
+        seen = _overview(api, top + 1, tenant, queue)
+        more = [Text("There are more: see `tenants`, or add --top.", "dim")] if len(seen["tenants"]) > top else []
+        return Group(tables.queues(seen["queues"], console), "", tables.tenants(seen["tenants"][:top], console), *more)
+
+    def live_view() -> Group:
+        footer = Text(f"{time.strftime('%H:%M:%S')}  Ctrl-C to quit", "dim")
+        try:
+            return Group(view(), "", footer)
+        except StoreUnavailable as error:
+            return Group(Text(str(error), "red"), "", footer)
 
     if watch and as_json:
         raise Failure("--watch draws a table, so it cannot go with --json.", BAD_INPUT)
@@ -61,17 +70,19 @@ def status(watch: bool, interval: float, top: int, tenant: str | None, queue: st
     elif not watch:
         console.print(view())
     else:
-        with contextlib.suppress(KeyboardInterrupt), Live(view(), console=console, auto_refresh=False) as live:
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            Live(console=console, auto_refresh=False, screen=console.is_terminal) as live,
+        ):
             while True:
-                live.refresh() if console.is_terminal else console.print(live.renderable, "")
+                live.update(live_view(), refresh=True) if console.is_terminal else console.print(live_view(), "")
                 time.sleep(interval)
-                live.update(view())
 
 
 @tenancy.command()
 @json_option
 def queues(as_json: bool) -> None:
-    """Each queue's totals."""
+    """List the queues."""
     infos = open_tenancy().queues()
     answer(True, infos) if as_json else show("queues", infos)
 
@@ -81,7 +92,7 @@ def queues(as_json: bool) -> None:
 @click.option("--offset", type=click.IntRange(min=0), default=0, help="How many to skip.")
 @json_option
 def tenants(limit: int | None, offset: int, as_json: bool) -> None:
-    """Tenants that have work or an operator's setting, the busiest first."""
+    """List the tenants, the busiest first."""
     if as_json:
         answer(True, open_tenancy().tenants(limit, offset))
         return
@@ -112,7 +123,7 @@ def _sentence(task: TaskStatus) -> str:
 @click.argument("task_id")
 @json_option
 def why(task_id: str, as_json: bool) -> None:
-    """Where one task is, and why it waits."""
+    """Say where one task is, and why it waits."""
     task = open_tenancy().status(task_id.strip())
     if task is None:
         raise NotFound(f"Task {task_id!r} is unknown: it was not sent, or its record has been dropped.")
@@ -136,11 +147,11 @@ def doctor(as_json: bool) -> None:
 @click.option("--tenants", type=click.IntRange(0, 1000), default=20, help="How many tenants get a label.")
 @json_option
 def metrics(port: int | None, address: str, tenants: int, as_json: bool) -> None:
-    """Prometheus metrics."""
+    """Print or serve Prometheus metrics."""
     try:
         import prometheus_client
     except ImportError as error:
-        raise Failure("Metrics need prometheus_client. Install the 'metrics' extra.", PROBLEM) from error
+        raise Failure("Metrics need the 'metrics' extra: pip install prometheus_client", PROBLEM) from error
     from ..metrics import TenancyCollector
 
     registry = prometheus_client.CollectorRegistry()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+from ...rules.text import counted
 from .common import answer, confirm, json_option, open_tenancy, tenancy, yes_option
 from .reporting import show
 
@@ -12,7 +13,7 @@ from .reporting import show
 @json_option
 @click.pass_context
 def slots(ctx: click.Context, as_json: bool) -> None:
-    """Each slot processor's position, lag, counts and failures."""
+    """Show or steer the slot processors."""
     if ctx.invoked_subcommand is None:
         infos = open_tenancy().slots()
         answer(True, infos) if as_json else show("slots", infos)
@@ -50,4 +51,4 @@ def reset(name: str, yes: bool) -> None:
 @click.argument("index", type=click.IntRange(min=0), required=False)
 def retry(name: str, index: int | None) -> None:
     """Try the failed slot INDEX again, or all that have failed."""
-    click.echo(f"{open_tenancy().retry_slots(name, index)} slots will be tried again at the next tick.")
+    click.echo(f"{counted(open_tenancy().retry_slots(name, index), 'slot')} will be tried again at the next tick.")

@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from ...rules.errors import NotFound
+from ...rules.reports import Counts
 from ...rules.settings import OVERRIDABLE
-from ...rules.text import plain
+from ...rules.text import counted, plain
 from ..tenancy import Tenancy
 from .common import (
     BAD_INPUT,
@@ -29,29 +30,38 @@ from .common import (
 from .reporting import show
 
 
-def _switch(action: Callable[..., None], done: str) -> None:
-    @tenancy.command(action.__name__, help=action.__doc__)
+def _switch(action: Callable[..., None], done: str, summary: str) -> None:
+    @tenancy.command(action.__name__, help=summary)
     @scope_options
     @json_option
     def command(as_json: bool, **scope: Any) -> None:
-        label = scope_label(scope)
-        answer(as_json, action(open_tenancy(), **scope), f"{done} {label}.")  # type: ignore[func-returns-value]
+        label, api = scope_label(scope), open_tenancy()
+        # No tenant is ever unknown, so its counts are what shows up a mistyped id.
+        info = _info_of(api, scope)
+        counts = f": {info.waiting + info.scheduled:,} waiting, {info.running:,} running" if info else ""
+        action(api, **scope)
+        answer(as_json, None, f"{done} {label}{counts}.")
 
 
-_switch(Tenancy.pause, "Paused")
-_switch(Tenancy.resume, "Resumed")
-_switch(Tenancy.drain, "Draining")
+_switch(Tenancy.pause, "Paused", "Start nothing more in a scope. Running tasks go on, and sends are accepted.")
+_switch(Tenancy.resume, "Resumed", "End a pause or a drain.")
+_switch(Tenancy.drain, "Draining", "Refuse new sends, and finish the rest.")
+
+
+def _info_of(api: Tenancy, scope: dict[str, Any]) -> Counts | None:
+    return api.queue(scope["queue"]) if scope["queue"] else api.tenant(scope["tenant"]) if scope["tenant"] else None
 
 
 def _cancel_scope(scope: dict[str, Any], yes: bool, as_json: bool, *, running: bool) -> None:
     label, api = scope_label(scope), open_tenancy()
-    info = api.queue(scope["queue"]) if scope["queue"] else api.tenant(scope["tenant"]) if scope["tenant"] else None
+    info = _info_of(api, scope)
     total = info.waiting + info.scheduled if info else None
+    waiting = "all waiting tasks" if total is None else "the " + counted(total, "waiting task")
     and_running = ", and abort those that run" if running else ""
-    confirm(f"Cancel {'all' if total is None else f'the {total:,}'} waiting tasks of {label}{and_running}?", yes)
+    confirm(f"Cancel {waiting} of {label}{and_running}?", yes or (total == 0 and not running))
     with progress_bar("Cancelling", total) as advance:
         count = (api.cancel_all if running else api.clear)(**scope, progress=advance)
-    answer(as_json, count, f"Cancelled {count:,} tasks of {label}.")
+    answer(as_json, count, f"Cancelled {counted(count, 'task')} of {label}.")
 
 
 @tenancy.command()
@@ -98,7 +108,7 @@ def _tenant_and_rest(tenant: str | None, words: tuple[str, ...], count: int, usa
 @click.option("--reset", is_flag=True, help="Hand the tenant back to the resolver.")
 @json_option
 def set_tier(words: tuple[str, ...], tenant: str | None, reset: bool, as_json: bool) -> None:
-    """Put a tenant in a tier, whatever the resolver says."""
+    """Put a tenant in a tier. This outranks the resolver."""
     tenant, *tier = _tenant_and_rest(tenant, words, 1 if reset else 2, "set-tier TENANT (TIER | --reset)")
     api = open_tenancy()
     api.set_tier(tenant, tier[0] if tier else None)
@@ -114,7 +124,7 @@ def _values(texts: tuple[str, ...]) -> Any:
 
 def _override_options(command: Callable[..., None]) -> Callable[..., None]:
     for field in reversed(list(OVERRIDABLE)):
-        command = click.option(f"--{field.replace('_', '-')}", multiple=True, help=f"The tier's {field}.")(command)
+        command = click.option(f"--{field.replace('_', '-')}", multiple=True, help=f"This tenant's {field}.")(command)
     return command
 
 
@@ -128,7 +138,7 @@ def _override_options(command: Callable[..., None]) -> Callable[..., None]:
 def override(
     words: tuple[str, ...], tenant: str | None, ttl: float | None, remove: bool, as_json: bool, **fields: Any
 ) -> None:
-    """Change some of the tier's fields for one tenant. The value none lifts a limit."""
+    """Change one tenant's limits or weight. The value none lifts a limit."""
     (tenant,) = _tenant_and_rest(tenant, words, 1, "override TENANT [OPTIONS]")
     api = open_tenancy()
     if remove:
@@ -167,16 +177,16 @@ def limits(name: str | None, value: tuple[str, ...], group: tuple[str, ...], res
 @yes_option
 @json_option
 def clean(everything: bool, dry_run: bool, yes: bool, as_json: bool, **rules: Any) -> None:
-    """Drop the records of finished tasks sooner than the settings would."""
+    """Drop finished tasks' records early."""
     api = open_tenancy()
     if everything:
         rules["keep"] = 0
     count = api.clean(**rules, dry_run=True)
     if count and not dry_run:
-        confirm(f"Drop the records of {count:,} finished tasks?", yes)
+        confirm(f"Drop the records of {counted(count, 'finished task')}?", yes)
         with progress_bar("Dropping", count) as advance:
             count = api.clean(**rules, progress=advance)
-    answer(as_json, count, f"{'Would drop' if dry_run else 'Dropped'} {count:,} records.")
+    answer(as_json, count, f"{'Would drop' if dry_run else 'Dropped'} {counted(count, 'record')}.")
 
 
 @tenancy.command()
@@ -184,10 +194,10 @@ def clean(everything: bool, dry_run: bool, yes: bool, as_json: bool, **rules: An
 @yes_option
 @json_option
 def release(queue: str | None, yes: bool, as_json: bool) -> None:
-    """Hand the Redis backlog back to the broker, for workers without this package."""
+    """Hand the Redis backlog back to the broker."""
     api = open_tenancy()
     total = sum(info.waiting + info.scheduled for info in ([api.queue(queue)] if queue else api.queues()))
-    confirm(f"Move {total:,} tasks from Redis to the broker?", yes)
+    confirm(f"Move {counted(total, 'task')} from Redis to the broker?", yes)
     with progress_bar("Releasing", total) as advance:
         count = api.release(queue=queue, progress=advance)
-    answer(as_json, count, f"Released {count:,} tasks to the broker.")
+    answer(as_json, count, f"Released {counted(count, 'task')} to the broker.")

@@ -62,15 +62,15 @@ def queues(infos: Sequence[QueueInfo], console: Console) -> RenderableType:
 
 def tenants(infos: Sequence[TenantInfo], console: Console) -> RenderableType:
     """The share is of the worker time that these tenants used lately, beside what their weights would give."""
-    active = [info for info in infos if info.waiting or info.running]
-    usage, weight = sum(info.usage for info in active), sum(info.weight for info in active)
+    active = {info.id: info for info in infos if info.running or (info.waiting and not info.paused)}
+    usage, weight = sum(info.usage for info in active.values()), sum(info.weight for info in active.values())
     columns = ["Tenant", "Tier", ">Weight+", ">Waiting", ">Scheduled+", ">Running", ">Oldest", ">Share/fair", "Why"]
     rows = [
         [
             *(info.id, info.tier, f"{info.weight:g}", info.waiting, info.scheduled, info.running),
             span(info.oldest_wait) if info.waiting else "",
-            f"{info.usage / (usage or 1):.0%}/{info.weight / weight:.0%}" if info.waiting or info.running else "",
-            _flags(info, info.reason),
+            f"{info.usage / (usage or 1):.0%}/{info.weight / weight:.0%}" if info.id in active else "",
+            _flags(info, info.reason or ("countdown" if info.scheduled else None)),
             ", ".join(f"{field}={value or 'none'}" for field, value in info.overrides.items()),
         ]
         for info in infos
@@ -111,5 +111,5 @@ def findings(found: Sequence[Finding], _console: Console) -> RenderableType:
     table.add_column(overflow="fold")
     for finding in found:
         table.add_row(Text(finding.level, "bold red" if finding.level == "error" else "yellow"), _cell(finding.problem))
-        table.add_row(Text("mend", "dim"), _cell(finding.remedy))
+        table.add_row(Text("fix", "dim"), _cell(finding.remedy))
     return table if found else Text("Nothing is wrong.", style="green")
