@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import kombu
 import pytest
 import redis
-from billiard.pool import ApplyResult
 from celery import Celery, chain, signature
 from celery.backends.base import Backend
 from celery.concurrency import asynpool, gevent, thread
@@ -30,8 +29,7 @@ def test_no_other_module_touches_a_private_attribute():
     ("owner", "names"),
     [
         (Request, "_apply_result _already_revoked _already_cancelled _announce_revoked("),
-        (ApplyResult, "self._accepted self._worker_pid _write_to"),
-        (asynpool.AsynPool.flush, "job._accepted"),
+        (asynpool.AsynPool, "self._cache self._active_writers job._writer job._write_to _flush_writer("),
         (thread.ApplyResult, "self.f"),
         (gevent.TaskPool, "self._pool"),
         (Backend, "_call_task_errbacks("),

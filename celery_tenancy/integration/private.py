@@ -120,22 +120,15 @@ def was_cancelled(request: Any) -> bool:
     return bool(request._already_cancelled)
 
 
-def flush_sparing_written(flush: Callable[[], None], jobs: Iterable[Any]) -> dict[Any, bool]:
-    """``pool.flush()`` forgets each job that no child has accepted, even one that a child is about to run.
+def finish_writes(pool: Any) -> None:
+    """Takes the place of a prefork pool's ``flush``, which forgets jobs on a reconnection with no callback.
 
-    This keeps those that a live child has. It returns the others, each with whether a child died holding it.
+    Each job has a slot, so none needs dropping. Only a write that the event loop left half done must be ended.
     """
-    pending = [job for job in jobs if not getattr(job, "_accepted", True)]
-    for job in pending:
-        job._accepted = job._write_to is not None
-    flush()
-    dropped = {}
-    for job in pending:
-        job._accepted = job._worker_pid is not None
-        if not job._accepted and not (job._write_to and job._write_to._is_alive()):
-            job.discard()
-            dropped[job] = job._write_to is not None
-    return dropped
+    for job in list(pool._pool._cache.values()):
+        writer = getattr(job, "_writer", None) and job._writer()
+        if writer in pool._pool._active_writers:
+            pool._pool._flush_writer(job._write_to, writer)
 
 
 def when_job_exits(job: Any, callback: Callable[[Any], None]) -> None:

@@ -42,8 +42,8 @@ class Dispatcher:
         self.sources: list[Source] = []
         #: False while the consumer is not running, and from the start of a shutdown.
         self.active = False
-        #: Each request that has a slot, with the pool's job for it.
-        self.busy: dict[Any, Any] = {}
+        #: The requests that have a slot.
+        self.busy: set[Any] = set()
         self._ordinary: deque[Any] = deque()
         self._calls: deque[Callable[[], object]] = deque()
         self._odd_slot = 0
@@ -71,15 +71,8 @@ class Dispatcher:
             self._calls.popleft()()
 
     def release(self, request: Any, *_: object) -> None:
-        self.busy.pop(request, None)
+        self.busy.discard(request)
         self.wake()
-
-    def occupy(self, request: Any, start: Callable[[], Any]) -> Any:
-        self.busy[request] = None
-        job = start()
-        if request in self.busy:
-            self.busy[request] = job
-        return job
 
     def offer(self, request: Any) -> None:
         """Takes the place of Celery's ``on_task_request`` for ordinary tasks."""
@@ -125,8 +118,9 @@ class Dispatcher:
             release = partial(self.release, request)
             for name in ("on_success", "on_failure", "on_timeout"):
                 setattr(request, name, partial(_then, getattr(request, name), name == "on_timeout", release))
+            self.busy.add(request)
             try:
-                job = self.occupy(request, partial(request.execute_using_pool, self._pool))
+                job = request.execute_using_pool(self._pool)
             except TaskRevokedError:
                 job = None
             except BaseException:

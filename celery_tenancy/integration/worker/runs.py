@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from billiard.einfo import ExceptionInfo
@@ -163,8 +162,8 @@ class Launcher:
         for callback in consumer.on_task_message:
             callback(request)
         hard_limit, soft_limit = request.time_limits
-        start = partial(
-            consumer.pool.apply_async,
+        self._node.dispatcher.busy.add(request)
+        job = consumer.pool.apply_async(
             execute,
             args=(self._trace, tuple(run.grant), task.name, request.id, request.request_dict, request.body, None, None),
             accept_callback=run.on_accepted,
@@ -175,7 +174,6 @@ class Launcher:
             timeout=hard_limit or task.time_limit,
             correlation_id=request.id,
         )
-        job = self._node.dispatcher.occupy(request, start)
         private.remember_job(request, job)
         if job is None and not run.is_over:
             # The pool has closed.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
 from kombu.exceptions import OperationalError
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import OutOfMemoryError, ResponseError
 
 from .. import private
 from ..hooks import wrap
@@ -53,8 +54,8 @@ class TenancyStep(bootsteps.StartStopStep):
         super().__init__(consumer, **options)
         node = self.node = consumer.tenancy_node = Node(consumer)
         consumer.on_task_request = node.dispatcher.offer
-        # Celery would exit if it had to reconnect to a full Redis. This makes it wait for room.
-        consumer.connection_errors += (OutOfMemoryError,)
+        # Celery would exit if it had to reconnect to a full Redis, and 5.6 also if the primary were demoted.
+        consumer.connection_errors += (ResponseError,)
         if consumer.pool.is_green:
             private.let_reconnection_yield()
         listeners.wrap_control_commands()
@@ -65,7 +66,6 @@ class TenancyStep(bootsteps.StartStopStep):
         wrap(consumer.controller, "signal_consumer_close", _before(node.begin_shutdown))
         for name in ("add_task_queue", "cancel_task_queue"):
             wrap(consumer, name, self._following_queues)
-        self._flush_is_wrapped = False
 
     def _following_queues(self, original: Callable[..., None]) -> Callable[..., None]:
         def change_queues(*args: Any, **options: Any) -> None:
@@ -74,23 +74,10 @@ class TenancyStep(bootsteps.StartStopStep):
 
         return change_queues
 
-    def _sparing_started_tasks(self, original: Callable[[], None]) -> Callable[[], None]:
-        def flush() -> None:
-            busy = dict(self.node.dispatcher.busy)
-            dropped = private.flush_sparing_written(original, busy.values())
-            for request, job in busy.items():
-                if job in dropped and hasattr(request, "tenancy_run"):
-                    request.tenancy_run.stop("died" if dropped[job] else "returned")
-                elif job in dropped:
-                    self.node.dispatcher.release(request)
-
-        return flush
-
     def start(self, consumer: Any) -> None:
         node = self.node
-        if consumer.pool.flush and not self._flush_is_wrapped:
-            self._flush_is_wrapped = True
-            wrap(consumer.pool, "flush", self._sparing_started_tasks)
+        if node.dispatcher.has_children and consumer.hub:
+            consumer.pool.flush = partial(private.finish_writes, consumer.pool)
         if consumer.app.conf.worker_disable_prefetch:
             private.gate_prefetch(consumer, node.dispatcher.has_room_for_ordinary)
         if not consumer.hub and node.runtime.broker_is_redis:
