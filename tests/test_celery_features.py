@@ -6,7 +6,7 @@ import time
 
 import pytest
 from billiard.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
-from celery import chain, chord, group
+from celery import chain, chord, group, signals
 from celery.exceptions import MaxRetriesExceededError, TaskRevokedError
 
 from celery_tenancy import tenant_context
@@ -184,3 +184,21 @@ def test_a_send_on_another_brokers_connection_goes_there(make_fleet):
         group(fleet.work.s(), fleet.plain.s()).apply_async(connection=elsewhere)
         assert elsewhere.default_channel.client.llen("celery") == 3
     assert not fleet.redis.client.keys("*tenancy*")
+
+
+@pytest.mark.parametrize(
+    "args",
+    [(), (1,), ("é b", None, True, -5), ("it's",), ('"\\\n',), ("x" * 2000,), ([1.5],)],
+    ids=lambda args: repr(args)[:20],
+)
+def test_arguments_are_shown_as_celery_shows_them(make_fleet, args):
+    fleet, shown = make_fleet(), []
+
+    def note(headers, **_):
+        shown.append((headers["argsrepr"], headers["kwargsrepr"]))
+
+    signals.before_task_publish.connect(note)
+    fleet.add.delay(*args)
+    fleet.plain_add.delay(*args)
+    signals.before_task_publish.disconnect(note)
+    assert shown[0] == shown[1]

@@ -24,7 +24,7 @@ from .tasks import MAX_RETRIES, AbortableTask
 _POSITIONAL = ("countdown", "eta", "task_id", "producer", "connection", "router", "result_cls", "expires")
 _NOT_PROPERTIES = frozenset(
     {"exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers", "timeout"}
-    | {"confirm_timeout", "expiration", "redelivered", "delivery_mode"}
+    | {"confirm_timeout", "expiration", "redelivered", "delivery_mode", "argsrepr", "kwargsrepr"}
 )
 
 
@@ -62,6 +62,20 @@ def _assign_tenant(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -
     return tenant
 
 
+def _add_reprs(args: Any, kwargs: Any, options: dict[str, Any]) -> None:
+    """For a few numbers and names, Python's repr is Celery's, at a tenth of the cost."""
+    if not kwargs:
+        options.setdefault("kwargsrepr", "{}")
+    if type(args) is tuple and len(args) < 8 and all(map(_is_simple, args)):
+        options.setdefault("argsrepr", repr(args))
+
+
+def _is_simple(value: object) -> bool:
+    if type(value) is str:
+        return len(value) < 64 and value.isprintable() and "'" not in value and "\\" not in value
+    return value is None or type(value) is bool or (type(value) is int and value.bit_length() < 64)
+
+
 class Diversion:
     """Stands in for Celery's router and producer during one ``send_task``.
 
@@ -81,7 +95,11 @@ class Diversion:
 
     def route(self, options: dict[str, Any], name: str, *call: Any) -> Any:
         unrouted = not options.get("queue")
-        route = self._router.route(options, name, *call)
+        if unrouted and not self._router.routes:
+            route = {key: value for key, value in options.items() if value is not None}
+            route["queue"] = self._router.queues[self._runtime.default_queue]
+        else:
+            route = self._router.route(options, name, *call)
         queue = route.get("queue")
         key = route.get("routing_key")
         if (
@@ -159,6 +177,8 @@ def send_task(
         extra = {PRIORITY: options["priority"]} if options.get("priority") is not None else {}
         if options.get("max_retries") is not None:
             extra[MAX_RETRIES] = whole_number("max_retries", options.pop("max_retries"), least=0)
+        if not runtime.in_broker:
+            _add_reprs(args or (), kwargs, options)
         if extra:
             options["headers"] = {**(options.get("headers") or {}), **extra}
     if not (current_batch.get() or ((ours or is_concluding()) and runtime.is_own_broker(options))):

@@ -140,6 +140,9 @@ def enqueue(
             _enqueue(link, patience, demands=page, dry_run=True)
         for page in earlier:
             _enqueue(link, patience, demands=page)
+    if not broker and len(jobs) > PAGE_JOBS:
+        # Fewer tenants a page is less work for Redis, and only the order within a tenant matters.
+        jobs = sorted(jobs, key=lambda job: job.lane.tenant)
     placements = []
     for some in _pages(jobs):
         placements += _enqueue(link, patience, jobs=some, demands=demands, broker=broker, dropped=dropped)

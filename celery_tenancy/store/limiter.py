@@ -6,38 +6,35 @@ from typing import Any
 
 from redis.exceptions import NoScriptError
 
-from ..rules.errors import InvalidTask
+from ..rules.errors import InvalidTask, StoreUnavailable
 from ..rules.limits import Decision
 from ..rules.rates import Rate
-from .link import pack, read_reply, send_script
+from .link import Link, pack
 from .policy import stored
 from .scripts import script
 
 
 class LimiterCall:
     def __init__(self, prefix: str, name: str, rate: Rate) -> None:
-        self._meta, self._name, self._rate = f"{prefix}meta".encode(), name, stored(rate)
+        self._prefix, self._name, self._rate = prefix, name, stored(rate)
         self._first_use = True
 
-    def _words(self, action: str, group: str | None, cost: float) -> tuple[bytes, bytes]:
-        return self._meta, pack((self._name, group or False, self._rate, cost, action, self._first_use))
+    def _request(self, action: str, group: str | None, cost: float) -> tuple[Any, ...]:
+        return self._name, group or False, self._rate, cost, action, self._first_use
 
     def ask(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
-        pool, words = client.connection_pool, self._words(action, group, cost)
-        connection = pool.get_connection()
         try:
-            send_script(connection, "acquire", words)
-            reply = read_reply(connection, "acquire", words)
-        except BaseException:
-            # The reply may still be on its way, and the pool's next user must not get it.
-            connection.disconnect()
-            raise
-        finally:
-            pool.release(connection)
-        return self._decision(reply)
+            return self._decision(self._link(client.connection_pool).run("acquire", self._request(action, group, cost)))
+        except StoreUnavailable as error:
+            raise error.__cause__ or error from None
+
+    def _link(self, pool: Any) -> Link:
+        """A pool tests its connection at every checkout. So its limiters share a link, which lives as long as it."""
+        links: dict[str, Link] = vars(pool).setdefault("tenancy_links", {})
+        return links.get(self._prefix) or links.setdefault(self._prefix, Link(pool, self._prefix, False))
 
     async def ask_async(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
-        lua, words = script("acquire"), self._words(action, group, cost)
+        lua, words = script("acquire"), (f"{self._prefix}meta", pack(self._request(action, group, cost)))
         try:
             return self._decision(await client.evalsha(lua.digest, 1, *words))
         except NoScriptError:

@@ -59,24 +59,6 @@ def unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed, unicode_errors="surrogateescape")
 
 
-def _send(connection: Any, *words: bytes) -> None:
-    # redis-py's client costs more a call than Redis does, so scripts go straight to its connection.
-    parts = [b"$%d\r\n%b\r\n" % (len(word), word) for word in words]
-    connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
-
-
-def send_script(connection: Any, name: str, words: Sequence[bytes]) -> None:
-    _send(connection, b"EVALSHA", script(name).digest, b"1", *words)
-
-
-def read_reply(connection: Any, name: str, words: Sequence[bytes]) -> Any:
-    try:
-        return connection.read_response(disable_decoding=True)
-    except exceptions.NoScriptError:
-        _send(connection, b"EVAL", script(name).source, b"1", *words)
-        return connection.read_response(disable_decoding=True)
-
-
 class Session:
     """One connection, used by one caller at a time. Its id and serial make a send recognisable."""
 
@@ -90,12 +72,24 @@ class Session:
         self._connected = False
         self.connection.disconnect()
 
+    def _write(self, *words: bytes) -> None:
+        # redis-py's client costs more a call than Redis does, so scripts go straight to its connection.
+        parts = [b"$%d\r\n%b\r\n" % (len(word), word) for word in words]
+        self.connection.send_packed_command([b"*%d\r\n%b" % (len(parts), b"".join(parts))], False)
+
     def send(self, name: str, words: Sequence[bytes]) -> None:
         if not self._connected:
             # Only this way of connecting asks Sentinel for the primary.
             self.connection.connect()
             self._connected = True
-        send_script(self.connection, name, words)
+        self._write(b"EVALSHA", script(name).digest, b"1", *words)
+
+    def read(self, name: str, words: Sequence[bytes]) -> Any:
+        try:
+            return self.connection.read_response(disable_decoding=True)
+        except exceptions.NoScriptError:
+            self._write(b"EVAL", script(name).source, b"1", *words)
+            return self.connection.read_response(disable_decoding=True)
 
 
 class Call:
@@ -122,7 +116,7 @@ class Call:
                 try:
                     if not self._sent:
                         session.send(self._name, self._words)
-                    return read_reply(session.connection, self._name, self._words)
+                    return session.read(self._name, self._words)
                 except BaseException as error:
                     # Also after a time limit or a signal: the reply may still be on its way.
                     session.disconnect()
