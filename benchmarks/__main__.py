@@ -18,7 +18,7 @@ BENCHMARKS = {
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
 @click.option("--chart", "chart_path", type=click.Path(), help="Draw throughput and sending into this SVG file.")
 def main(names, chart_path):
-    """Runs the named benchmarks, or all of them, which takes about 20 minutes."""
+    """Runs the named benchmarks, or all of them, which takes about 25 minutes."""
     for name in names or BENCHMARKS:
         click.secho(name, bold=True)
         BENCHMARKS[name]()

@@ -32,7 +32,9 @@ def until_next_start(fleet, tenant, change):
 
 def longest_script(client):
     """In milliseconds, since the last call."""
-    longest = max((entry["duration"] for entry in client.slowlog_get(100_000)), default=0)
+    # Reading and resetting a long log are slow commands themselves.
+    scripts = [entry for entry in client.slowlog_get(100_000) if entry["command"].startswith(b"EVAL")]
+    longest = max((entry["duration"] for entry in scripts), default=0)
     client.slowlog_reset()
     return longest / 1000
 
