@@ -89,16 +89,16 @@ def _revoke(
     if not runtime.has_tasks:
         return original(panel, task_id, terminate=terminate, signal=signal, **options)
     found = remote.revoke(runtime, [removal.id_mark(each) for each in ids])
-    ours = [each for each, answer in zip(ids, found, strict=True) if answer != "unknown"]
+    ours = {each for each, answer in zip(ids, found, strict=True) if answer != "unknown"}
     if terminate:
         for request in filter(None, map(state.requests.get, ours)):
             # On the threads and solo pools, only the abort signal can stop a task.
             with contextlib.suppress(NotImplementedError):
                 request.terminate(panel.consumer.pool, signal=signal)
-    others = [each for each in ids if each not in set(ours)] if ours else ids
+    others = [each for each in ids if each not in ours]
     if others:
         return original(panel, others, terminate=terminate, signal=signal, **options)
-    return {"ok": f"tasks {set(ours)} flagged as revoked"}
+    return {"ok": f"tasks {ours} flagged as revoked"}
 
 
 def _rate_limit(original: Any, panel: Any, task_name: str, rate_limit: Any, **options: Any) -> Any:
