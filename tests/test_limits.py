@@ -73,6 +73,7 @@ def test_retry_after_holds_the_group_everywhere_and_a_shorter_wait_does_not_cut_
     fleet = any_fleet(limited=[{"rate": "1000/s", "by": "user", "name": "api"}])
     fleet.workers(2)
     fleet.limited.delay(["gate", "go"], user="ann")
+    fleet.wait("start")
     first = fleet.limited.delay(["retry-after", 2, "api"], user="ann", label="first")
     refused_at = fleet.wait("end", id=first.id)[0].at
     fleet.wait_status(first, reason="retry-after")
