@@ -33,11 +33,13 @@ for index, id in ipairs(tenant_ids) do
     put_control('tenant:' .. id, set)
     resized_tenants[id] = true
   end
-  for field, override in pairs(set.overrides or NONE) do overrides[#overrides + 1] = { field, override.value } end
+  for field, override in pairs(set.overrides or NONE) do
+    overrides[#overrides + 1] = { field, override.value, override.till < NEVER and override.till - now }
+  end
   local held_by
   if total(tenant.flows, 'waiting') > 0 then
     local lane = fetch(lanes, call('ZRANGE', prefix .. 'ages:tenant:' .. id, '0', '0')[1])
-    held_by = select(2, worst_refusal(gates_of(lane, fetch(jobs, lane.head))))
+    held_by = select(2, worst_refusal(gates_for_turn(lane)))
   end
   tenant_rows[index] = {
     tier = terms.name, weight = terms.weight, paused = terms.paused, draining = terms.draining,

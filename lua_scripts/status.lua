@@ -3,7 +3,7 @@
 --
 -- request: { task id }
 -- Returns false if the id is unknown, else its state, queue, tenant and task, with reason, limit and countdown.
---@include gates
+--@include turns
 
 local id = request[1]
 
@@ -29,7 +29,7 @@ elseif job.state == 'scheduled' and job.place / 100 > now then
   status.state = job.retry and 'SCHEDULED_FOR_RETRY' or 'SCHEDULED'
   status.reason, status.countdown = 'countdown', job.place / 100 - now
 else
-  local gate, reason, wait = worst_refusal(gates_of(lane, job))
+  local gate, reason, wait = worst_refusal(gates_for_turn(lane, job))
   if job.retry then status.state = 'SCHEDULED_FOR_RETRY' end
   status.reason, status.known = reason or 'queued', task_policy(lane.task).known
   if gate then

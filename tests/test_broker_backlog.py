@@ -48,7 +48,8 @@ def test_workers_take_the_queues_by_weight(any_fleet, scheduling, expected):
     fleet = any_fleet(**RESOLVER, tenancy_scheduling=scheduling, task_ignore_result=True, tenancy_max_countdown=3)
     for tier in TIERS:
         group(fleet.work.s(seconds=0.01) for _ in range(320)).apply_async(tenant=f"{tier}-1")
-    fleet.worker(size=4, level="WARNING")
+    # A free slot never waits for a heavier queue's next message, so the supply must outlast a stall of the broker.
+    fleet.worker("--prefetch-multiplier", 32, size=2, level="WARNING")
     counts = Counter(event.tier for event in fleet.wait("start", 290)[30:290])
     assert [counts[tier] for tier in TIERS] == pytest.approx(expected, rel=0.3, abs=10)
 

@@ -77,7 +77,9 @@ def test_commands_that_destroy_ask_first(fleet):
 def test_tiers_overrides_and_slots(fleet):
     assert "is in tier pro" in fleet.run("set-tier", "acme", "PRO")
     fleet.run("override", "--tenant", "acme", "--rate-limit", "5/s", "--rate-limit", "99/m", "--ttl", "5m")
-    assert "concurrency=none, rate_limit=5/s, 99/m" in fleet.run("override", "acme", "--concurrency", "none")
+    shown = fleet.run("override", "acme", "--concurrency", "none")
+    assert "concurrency=none, rate_limit=5/s, 99/m for 5 min" in shown
+    assert fleet.run("tenants", "--json")[0]["override_ttls"] == {"rate_limit": pytest.approx(300, abs=30)}
     fleet.run("override", "acme", "--remove")
     fleet.run("set-tier", "acme", "--reset")
     assert fleet.run("tenants", "--json") == []

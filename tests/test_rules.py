@@ -71,7 +71,9 @@ def test_case_and_spacing_do_not_matter():
 def test_the_default_tier_is_the_lightest_and_a_namespace_is_honoured():
     config = {"CELERY_TENANCY_TIERS": {"pro": {"weight": 5}, "free": {}}, "TENANCY_MODEL": "another package's"}
     assert settings_of(config, namespace="CELERY").default_tier == "free"
-    assert settings_of({"tenancy_lease": 7}, namespace="CELERY").lease == 7
+    for name in ("tenancy_lease", "TENANCY_LEASE"):
+        assert settings_of({name: 7}, namespace="CELERY").lease == 7
+        assert settings_of({name: 7, "CELERY_TENANCY_LEASE": 8}, namespace="CELERY").lease == 8
 
 
 @pytest.mark.parametrize(
@@ -102,8 +104,9 @@ def test_a_wrong_setting_is_named(config, message):
 
 def test_a_wrong_setting_stops_the_worker(make_fleet):
     worker = make_fleet().worker(wait=False, tenancy_leese=5)
-    assert worker.popen.wait(60) != 0
-    assert "Did you mean 'tenancy_lease'" in worker.log()
+    assert worker.popen.wait(60) == 2
+    assert worker.log().endswith("'tenancy_leese' is unknown. Did you mean 'tenancy_lease'?\n")
+    assert "Traceback" not in worker.log()
 
 
 def test_another_broker_needs_a_redis_url():

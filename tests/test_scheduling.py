@@ -241,6 +241,28 @@ def test_a_task_that_needs_two_busy_limits_gets_its_turn(make, one, other):
     assert tenants_of(claims)["free-both"] == 1
 
 
+def test_status_names_a_limit_whose_free_slot_is_kept_for_another_task(make):
+    def group_for(*users):
+        return lambda user, **_: "busy" if user in users else user
+
+    fleet = make(limited=[{"limit": 1, "by": group_for(user, "both"), "name": user} for user in "ab"])
+    worker = ScriptWorker(fleet.app)
+
+    def sent(user):
+        return fleet.limited.apply_async(kwargs={"user": user}, tenant=f"free-{user}"), worker.claim(5)
+
+    _, (holds_a,) = sent("a")
+    sent("both")
+    _, (holds_b,) = sent("b")
+    # "both" gets its turn at each limit while the other is taken, so the second keeps its slot for it.
+    assert worker.claim(5, [worker.settlement(holds_a)]) == []
+    sent("a")
+    assert worker.claim(5, [worker.settlement(holds_b)]) == []
+    next_b, claims = sent("b")
+    status = fleet.status(next_b)
+    assert (claims, status.reason, status.limit) == ([], "concurrency", "b")
+
+
 def test_a_raised_limit_reaches_the_backlog_and_a_cleared_one_leaves_no_wait(make):
     fleet = make(limited=[{"rate": "1/m", "name": "slow"}])
     send(fleet.limited, 1000)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from celery import canvas
@@ -23,18 +23,11 @@ def registered_task(app: Any, name: str) -> Any:
     return app._tasks.get(name)
 
 
-def configuration_items(app: Any, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
-    """The wanted settings in order of precedence, without the app's namespace."""
-    conf = app.conf
-    conf.get("broker_url")  # loads a configuration that is still pending
+def configuration_keys(app: Any) -> tuple[str, list[tuple[str, Any]]]:
+    """The app's namespace, and each key with the mapping that holds it, in order of precedence."""
+    app.conf.get("broker_url")  # loads a configuration that is still pending
     conf = app._conf.data if hasattr(type(app._conf), "data") else app._conf
-    namespace = (conf.prefix or "").lower()
-    for mapping in conf.maps:
-        for key in list(mapping):
-            # Upper-case names outside the namespace are Django's, or another package's.
-            name = key[len(namespace) :] if str(key).lower().startswith(namespace) else str(key).islower() and key
-            if name and wanted(name):
-                yield name, mapping[key]
+    return conf.prefix or "", [(key, mapping) for mapping in conf.maps for key in list(mapping) if isinstance(key, str)]
 
 
 def redis_pool(connection: Any) -> Any:

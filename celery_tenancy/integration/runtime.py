@@ -14,7 +14,7 @@ import redis
 from kombu.utils.functional import LRUCache
 
 from ..rules.errors import ConfigurationError
-from ..rules.settings import Settings, is_setting, parse_settings, tier_named
+from ..rules.settings import Settings, given_settings, parse_settings, tier_named
 from ..rules.text import brief
 from ..store.link import Link, key_prefix
 from ..store.policy import rules_of
@@ -36,7 +36,7 @@ class Runtime:
 
     @cached_property
     def _given(self) -> list[tuple[str, Any]]:
-        return list(private.configuration_items(self.app, is_setting))
+        return given_settings(*private.configuration_keys(self.app))
 
     @property
     def in_use(self) -> bool:

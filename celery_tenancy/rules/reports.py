@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from .text import span
+
 
 class TaskState(str, Enum):
     PENDING = "PENDING"
@@ -57,6 +59,12 @@ class TenantInfo(Counts):
     #: Worker time used lately; it fades over about a minute.
     usage: float
     overrides: dict[str, str | float | None]
+    #: The time left of each override that was given a ``ttl``.
+    override_ttls: dict[str, float]
+
+    def describe_overrides(self) -> str:
+        ends = {field: f" for {span(left)}" for field, left in self.override_ttls.items()}
+        return ", ".join(f"{field}={value or 'none'}{ends.get(field, '')}" for field, value in self.overrides.items())
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,19 @@ def is_setting(key: str) -> bool:
     return word.startswith("t") and bool(difflib.get_close_matches(word, map(plain, _SETTINGS), cutoff=0.88))
 
 
+def given_settings(namespace: str, keys: Iterable[tuple[str, Mapping[str, Any]]]) -> list[tuple[str, Any]]:
+    """Our settings among an app's, without its namespace, in order of precedence."""
+    inside, outside = [], []
+    for key, mapping in keys:
+        if key.lower().startswith(namespace.lower()):
+            if is_setting(name := key[len(namespace) :]):
+                inside.append((name, mapping[key]))
+        # An upper-case name outside the namespace may be another package's, so it is never taken for a misspelling.
+        elif is_setting(key) and (key.islower() or match(key, _SETTINGS)):
+            outside.append((key, mapping[key]))
+    return inside + outside
+
+
 def parse_settings(given: Iterable[tuple[str, Any]]) -> Settings:
     """``given`` is in order of precedence."""
     values: dict[str, Any] = {}

@@ -142,7 +142,8 @@ def tenants(link: Link, ids: Sequence[str]) -> list[TenantInfo]:
                 reason=row.get("reason", "queued") if counts["waiting"] else None,
                 oldest_wait=row["oldest_wait"] / 1000,
                 usage=round(row["usage"] / 1000, 3),
-                overrides={field: _shown(value) for field, value in sorted(row["overrides"])},
+                overrides={field: _shown(value) for field, value, _ in sorted(row["overrides"])},
+                override_ttls={field: left / 1000 for field, _, left in sorted(row["overrides"]) if left},
             )
         )
     return infos

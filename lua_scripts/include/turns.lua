@@ -16,9 +16,9 @@ local function is_scarce(gate)
   return gate.rate or gate.cap
 end
 
--- The gates of a lane's first job, with the room that they keep for a job that lost its turn earlier.
-local function gates_for_turn(lane)
-  local gates = gates_of(lane, fetch(jobs, lane.head))
+-- The gates of a job, by default the lane's first, with the room that they keep for one that lost its turn earlier.
+local function gates_for_turn(lane, job)
+  local gates = gates_of(lane, job or fetch(jobs, lane.head))
   for _, gate in ipairs(gates) do
     local reserved = is_scarce(gate) and state_of(gate.id).reserved
     if reserved and reserved.till > now and reserved.job ~= lane.head and reserved.since <= (lane.lost_at or NEVER) then

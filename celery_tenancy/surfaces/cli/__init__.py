@@ -3,6 +3,6 @@
 from . import builtins, reporting, slots, steering
 from .common import tenancy
 
-builtins.extend_purge()
+builtins.extend()
 
 __all__ = ["reporting", "slots", "steering", "tenancy"]

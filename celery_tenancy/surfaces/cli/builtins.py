@@ -1,4 +1,4 @@
-"""Making Celery's own ``celery purge`` cover the backlog."""
+"""What the package adds to Celery's own commands."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from typing import Any
 
 import click
 from celery.bin.purge import purge
+from celery.bin.worker import worker
 
 from ...integration import remote
 from ...integration.hooks import wrap
+from ...rules.errors import ConfigurationError
 from ..tenancy import Tenancy
+from .common import BAD_INPUT, Failure
 
 
 def _wrap_purge(original: Callable[..., None]) -> Callable[..., None]:
@@ -29,5 +32,16 @@ def _wrap_purge(original: Callable[..., None]) -> Callable[..., None]:
     return callback
 
 
-def extend_purge() -> None:
+def _wrap_worker(original: Callable[..., None]) -> Callable[..., None]:
+    def callback(**options: Any) -> None:
+        try:
+            original(**options)
+        except ConfigurationError as error:
+            raise Failure(error, BAD_INPUT) from error
+
+    return callback
+
+
+def extend() -> None:
     wrap(purge, "callback", _wrap_purge)
+    wrap(worker, "callback", _wrap_worker)

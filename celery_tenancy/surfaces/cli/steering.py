@@ -145,8 +145,7 @@ def override(
         api.remove_override(tenant)
     else:
         api.override(tenant, ttl=ttl, **{field: _values(texts) for field, texts in fields.items() if texts})
-    in_force = ", ".join(f"{field}={value or 'none'}" for field, value in api.tenant(tenant).overrides.items())
-    answer(as_json, None, f"Tenant {tenant!r} has {in_force or 'no overrides'}.")
+    answer(as_json, None, f"Tenant {tenant!r} has {api.tenant(tenant).describe_overrides() or 'no overrides'}.")
 
 
 @tenancy.command()

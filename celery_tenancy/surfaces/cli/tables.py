@@ -71,7 +71,7 @@ def tenants(infos: Sequence[TenantInfo], console: Console) -> RenderableType:
             span(info.oldest_wait) if info.waiting else "",
             f"{info.usage / (usage or 1):.0%}/{info.weight / weight:.0%}" if info.id in active else "",
             _flags(info, info.reason or ("countdown" if info.scheduled else None)),
-            ", ".join(f"{field}={value or 'none'}" for field, value in info.overrides.items()),
+            info.describe_overrides(),
         ]
         for info in infos
     ]
