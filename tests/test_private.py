@@ -1,9 +1,10 @@
-"""Pins the private parts of Celery, kombu and billiard that ``integration/private.py`` touches."""
+"""Pins the private parts of Celery and its libraries that ``integration/private.py`` touches."""
 
 import inspect
 import re
 from types import SimpleNamespace
 
+import amqp
 import kombu
 import pytest
 import redis
@@ -30,6 +31,7 @@ def test_no_other_module_touches_a_private_attribute():
     [
         (Request, "_apply_result _already_revoked _already_cancelled _announce_revoked("),
         (asynpool.AsynPool, "self._cache self._active_writers job._writer job._write_to _flush_writer("),
+        (amqp.transport.TCPTransport.write, "self._write(s)"),
         (thread.ApplyResult, "self.f"),
         (gevent.TaskPool, "self._pool"),
         (Backend, "_call_task_errbacks("),

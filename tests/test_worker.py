@@ -31,6 +31,22 @@ def test_ordinary_tasks_give_their_slot_back_however_they_end(make_fleet):
     assert fleet.work.delay("ours").get(20) == "ours"
 
 
+def test_long_tasks_among_tiny_ones_leave_no_slot_idle(any_fleet, pool):
+    fleet, size = any_fleet(task_ignore_result=True), 1 if pool == "solo" else 8
+    long_ones = size - 1
+    group(
+        fleet.work.s(gate="go" if number % 20 == 19 and number // 20 >= 15 - long_ones else None)
+        for number in range(300)
+    ).delay()
+    group(fleet.work.s("after") for _ in range(100)).delay()
+    fleet.worker(pool=pool, size=size, level="WARNING")
+    fleet.wait("end", 400 - long_ones)
+    fleet.open("go")
+    fleet.wait("end", 400)
+    assert most_at_once(fleet.history()) == size
+    fleet.assert_tidy()
+
+
 def test_autoscale_grows_for_the_backlog(any_fleet):
     fleet = any_fleet()
     fleet.worker("--autoscale", "4,1", pool="prefork")

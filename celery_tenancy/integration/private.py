@@ -1,15 +1,17 @@
-"""Every touch of a private part of Celery, kombu, billiard or redis-py. ``tests/test_private.py`` pins each one."""
+"""Every touch of a private part of Celery or the libraries under it. ``tests/test_private.py`` pins each one."""
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from celery import canvas
 from celery.app import utils as app_utils
+from kombu.transport.pyamqp import Channel as AmqpChannel
 from kombu.transport.redis import QoS as RedisQoS
 from kombu.transport.virtual import QoS as VirtualQoS
 from kombu.utils import functional
@@ -53,11 +55,27 @@ def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
 
 
 def ack_together(channel: Any, messages: Iterable[Any]) -> None:
-    """On the Redis transport this takes one round trip, where kombu takes one for each message."""
-    if not isinstance(getattr(channel, "qos", None), RedisQoS):
+    """On Redis and RabbitMQ this takes one write, where kombu takes one for each message."""
+    if isinstance(getattr(channel, "qos", None), RedisQoS):
+        _ack_in_pipeline(channel, messages)
+        return
+    with _one_write(channel.connection.transport) if isinstance(channel, AmqpChannel) else contextlib.nullcontext():
         for message in messages:
             message.ack()
-        return
+
+
+@contextlib.contextmanager
+def _one_write(transport: Any) -> Iterator[None]:
+    frames = bytearray()
+    write, transport._write = transport._write, frames.extend
+    try:
+        yield
+    finally:
+        transport._write = write
+        transport.write(frames)
+
+
+def _ack_in_pipeline(channel: Any, messages: Iterable[Any]) -> None:
     with channel.conn_or_acquire() as client, client.pipeline() as pipeline:
         for message in messages:
             channel.qos._remove_from_indices(message.delivery_tag, pipeline)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,10 +12,12 @@ from typing import Any, Protocol
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.concurrency.solo import TaskPool as SoloPool
 from celery.exceptions import TaskRevokedError
+from kombu.exceptions import OperationalError
 
 from .. import private
 from .chores import Chore
 from .flight import Flight
+from .occupancy import Occupancy
 
 
 class Source(Protocol):
@@ -22,8 +25,8 @@ class Source(Protocol):
 
     def has_work(self) -> bool: ...
 
-    def fill(self, free: int) -> int:
-        """Starts up to ``free`` tasks, and returns how many."""
+    def fill(self, free: int) -> None:
+        """Asks Redis for up to ``free`` tasks, and adds those that it gets to ``Dispatcher.granted``."""
 
     def due_at(self, free: int) -> float:
         """When, by the monotonic clock, ``fill`` next has something to do."""
@@ -36,42 +39,49 @@ class Dispatcher:
     """Nothing is handed to the pool without a free slot, so no task waits behind another inside the worker."""
 
     def __init__(self, consumer: Any) -> None:
-        self._consumer, self._pool = consumer, consumer.pool
+        self._pool = consumer.pool
         self.runs_inline = isinstance(self._pool, SoloPool)
         self.has_children = isinstance(self._pool, PreforkPool)
         self.sources: list[Source] = []
         #: False while the consumer is not running, and from the start of a shutdown.
         self.active = False
-        #: The requests that have a slot.
-        self.busy: set[Any] = set()
+        self.occupancy = Occupancy(consumer)
+        #: Each starts one task that Redis has granted.
+        self.granted: deque[Callable[[], None]] = deque()
         self._ordinary: deque[Any] = deque()
         self._calls: deque[Callable[[], object]] = deque()
         self._odd_slot = 0
         self.pump = Chore("The tenancy dispatcher", self._pump)
-        self.flight = Flight(None if self.runs_inline else consumer.hub, self.pump.run_on_hub)
+        self.flight = Flight(consumer.hub, self.pump.run_on_hub, waits=self.runs_inline)
         self.flusher = Chore("The tenancy flusher", self.flush)
 
     @property
-    def capacity(self) -> int:
-        autoscaler = getattr(self._consumer.controller, "autoscaler", None)
-        return int(autoscaler.max_concurrency) if autoscaler else private.pool_size(self._pool)
+    def _free(self) -> int:
+        taken = len(self.occupancy.busy) + self.flight.slots + len(self.granted)
+        return max(self.occupancy.capacity - taken, 0) if self.active else 0
+
+    @property
+    def _is_gathering(self) -> bool:
+        return self.active and not self._ordinary and self.occupancy.is_gathering(self._free, len(self.granted))
 
     def wake(self) -> None:
-        self.pump.poke()
-        if not self.active or (self.runs_inline and self.busy):
+        if not self._is_gathering:
+            self.pump.poke()
+        if not self.active or (self.runs_inline and self.occupancy.busy):
             self.flusher.poke()
 
     def call_soon(self, call: Callable[[], object]) -> None:
         """For what must run where the broker's connection is used."""
         self._calls.append(call)
-        self.pump.poke()
+        if not self._is_gathering:
+            self.pump.poke()
 
     def run_calls(self) -> None:
         while self._calls:
             self._calls.popleft()()
 
     def release(self, request: Any, *_: object) -> None:
-        self.busy.discard(request)
+        self.occupancy.vacate(request)
         self.wake()
 
     def offer(self, request: Any) -> None:
@@ -80,8 +90,8 @@ class Dispatcher:
         self.pump.poke()
 
     def has_room_for_ordinary(self) -> bool:
-        ordinary = sum(not hasattr(request, "tenancy_run") for request in list(self.busy))
-        return not self._ordinary and ordinary < self.capacity
+        ordinary = sum(not hasattr(request, "tenancy_run") for request in list(self.occupancy.busy))
+        return not self._ordinary and ordinary < self.occupancy.capacity
 
     def forget_ordinary(self) -> None:
         """The connection is gone, so the broker delivers these again."""
@@ -91,34 +101,59 @@ class Dispatcher:
         for source in self.sources:
             source.flush()
 
-    def _pump(self) -> float | None:
-        self.run_calls()
-        if time.monotonic() >= self.flight.due_at:
+    def land(self) -> None:
+        """Ends the call that is under way. Once the dispatcher is inactive, what it granted goes back."""
+        with contextlib.suppress(OperationalError):
             self.flight.land()
-        free = max(self.capacity - len(self.busy) - self.flight.slots, 0) if self.active else 0
-        if self._ordinary and free:
-            share = free
+        self._start_granted()
+
+    def _pump(self) -> float:
+        self.run_calls()
+        try:
+            if time.monotonic() >= self.flight.due_at:
+                self.flight.land()
+            # Before the granted tasks start, so that Redis works meanwhile.
+            if not self._is_gathering:
+                self._fill()
+        finally:
+            self._start_granted()
+        return max(self._due_at() - time.monotonic(), 0)
+
+    def _fill(self) -> None:
+        if self._ordinary and (share := self._free):
             if any(source.has_work() for source in self.sources):
-                self._odd_slot ^= free % 2
-                share = (free + self._odd_slot) // 2
-            free -= self._start_ordinary(share)
+                self._odd_slot ^= share % 2
+                share = (share + self._odd_slot) // 2
+            self._start_ordinary(share)
         try:
             for source in self.sources:
                 if not self.flight:
-                    free = max(free - source.fill(free), 0)
+                    source.fill(self.occupancy.portion(self._free))
         finally:
-            free -= self._start_ordinary(free)
-        due_at = self.flight.due_at if self.flight else min(source.due_at(free) for source in self.sources)
-        return max(due_at - time.monotonic(), 0)
+            if self._ordinary:
+                self._start_ordinary(self._free)
 
-    def _start_ordinary(self, most: int) -> int:
-        count = min(most, len(self._ordinary))
-        for _ in range(count):
+    def _due_at(self) -> float:
+        if self._is_gathering:
+            return min(self.occupancy.gather_until, self.flight.due_at)
+        if self._calls:
+            return 0
+        if self.flight:
+            return self.flight.due_at
+        free = self.occupancy.portion(self._free)
+        return min(source.due_at(free) for source in self.sources)
+
+    def _start_granted(self) -> None:
+        while self.granted:
+            self.granted.popleft()()
+
+    def _start_ordinary(self, most: int) -> None:
+        for _ in range(min(most, len(self._ordinary))):
             request = self._ordinary.popleft()
             release = partial(self.release, request)
             for name in ("on_success", "on_failure", "on_timeout"):
                 setattr(request, name, partial(_then, getattr(request, name), name == "on_timeout", release))
-            self.busy.add(request)
+            self.occupancy.occupy(request)
             try:
                 job = request.execute_using_pool(self._pool)
             except TaskRevokedError:
@@ -130,7 +165,6 @@ class Dispatcher:
                 release()
             else:
                 private.when_job_exits(job, release)
-        return count
 
 
 def _then(

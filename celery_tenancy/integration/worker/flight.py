@@ -17,8 +17,9 @@ OVERDUE_SECONDS = 5
 class Flight:
     """One call at a time. While Redis works on it, the loop goes on with the pool and the broker."""
 
-    def __init__(self, hub: Any, on_reply: Callable[[], None]) -> None:
-        self._hub, self._on_reply = hub, on_reply
+    def __init__(self, hub: Any, on_reply: Callable[[], None], *, waits: bool) -> None:
+        """``waits`` is for a pool that runs tasks on the loop itself, where one could hold up a reply for long."""
+        self._hub, self._on_reply, self._waits = hub, on_reply, waits
         self._take_reply: Callable[[], object] | None = None
         self._socket = -1
         #: The free slots that the call is to fill.
@@ -28,15 +29,16 @@ class Flight:
     def __bool__(self) -> bool:
         return self._take_reply is not None
 
-    def send(self, call: Call, slots: int, take_reply: Callable[[], object]) -> bool:
-        """Returns False if the caller has to wait for the reply itself."""
-        connection = call.send() if self._hub else None
+    def send(self, call: Call, slots: int, take_reply: Callable[[], object]) -> None:
+        connection = None if self._waits else call.send()
         if connection is None:
-            return False
-        self._take_reply, self._socket = take_reply, private.socket_of(connection)
-        self.slots, self.due_at = slots, time.monotonic() + OVERDUE_SECONDS
-        self._hub.add_reader(self._socket, self._on_readable)
-        return True
+            take_reply()
+            return
+        # With no event loop to watch the socket, the dispatcher's next round waits for the reply.
+        self._take_reply, self.slots, self.due_at = take_reply, slots, 0
+        if self._hub:
+            self._socket, self.due_at = private.socket_of(connection), time.monotonic() + OVERDUE_SECONDS
+            self._hub.add_reader(self._socket, self._on_readable)
 
     def _on_readable(self) -> None:
         if self:
@@ -47,5 +49,6 @@ class Flight:
         take_reply, self._take_reply = self._take_reply, None
         if take_reply:
             self.slots, self.due_at = 0, math.inf
-            self._hub.remove_reader(self._socket)
+            if self._hub:
+                self._hub.remove_reader(self._socket)
             take_reply()

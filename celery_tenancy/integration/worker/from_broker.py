@@ -29,9 +29,6 @@ if TYPE_CHECKING:
 
 PAGE = 50
 POLL_SECONDS = 0.1
-# A call to Redis costs more than a tiny task. So while tasks are tiny (in milliseconds), a call waits for
-# as many messages and free slots as the pool has, for GATHER_SECONDS at most.
-TINY, GATHER_SECONDS = 1, 0.008
 
 
 class BrokerSource:
@@ -45,7 +42,6 @@ class BrokerSource:
         self._tickets = itertools.count()
         self._poll_at = self._not_before = 0.0
         self._changed = False
-        self._gather_until = 0.0
 
     def receive(self, delivery: Delivery) -> None:
         """Takes a message that has a job. Any thread may call it."""
@@ -54,7 +50,7 @@ class BrokerSource:
         eta = None if DEFERRED in headers else timestamp("eta", headers.get("eta"))
         delivery.due = 0 if eta is None else time.monotonic() + eta - time.time()
         self._arrivals.append(delivery)
-        self._node.dispatcher.pump.poke()
+        self._node.dispatcher.wake()
 
     def reconsider(self) -> None:
         self._changed = True
@@ -69,19 +65,24 @@ class BrokerSource:
     def has_work(self) -> bool:
         return bool(self._arrivals) or any(self._holding.ready.values())
 
+    @property
+    def _gather_until(self) -> float:
+        return self._node.dispatcher.occupancy.gather_until if self._node.runtime.in_broker else 0
+
     def will_settle(self, free: int) -> bool:
         now = time.monotonic()
         return now < self._gather_until or (free > 0 and self.has_work() and now >= self._not_before)
 
-    def _is_gathering(self, free: int) -> bool:
+    def _offer_at(self, free: int) -> float:
+        """While tasks are tiny, a call to Redis waits for a message for each free slot."""
         ready = len(self._arrivals) + sum(map(len, self._holding.ready.values()))
-        return time.monotonic() < self._gather_until and min(free, ready) < min(self._node.dispatcher.capacity, PAGE)
+        return max(self._not_before, self._gather_until if ready < min(free, PAGE) else 0)
 
     def due_at(self, free: int) -> float:
         if self._outbound:
             return self._not_before
         if free and self.has_work():
-            return max(self._not_before, self._gather_until if self._is_gathering(free) else 0)
+            return self._offer_at(free)
         if self._ledger.unsettled and time.monotonic() < self._gather_until:
             return self._gather_until
         polls = free and self._node.dispatcher.active and self._clogged()
@@ -97,9 +98,9 @@ class BrokerSource:
             self._shares.weigh(delivery.queue, "", self._settings.broker_queue_weight(delivery.queue))
             self._holding.add(delivery)
 
-    def fill(self, free: int) -> int:
+    def fill(self, free: int) -> None:
         if not self._node.runtime.in_broker or time.monotonic() < self._not_before:
-            return 0
+            return
         try:
             self._sort_arrivals()
             if free and time.monotonic() >= self._poll_at:
@@ -108,12 +109,12 @@ class BrokerSource:
                 self._changed = False
                 self._holding.reconsider()
             self._outbound += self._holding.advance()
-            started = self._offer(free) if free and not self._is_gathering(free) else 0
+            if free and time.monotonic() >= self._offer_at(free):
+                self._offer(free)
             self._publish_outbound()
         except OperationalError:
             self._not_before = time.monotonic() + RETRY_SECONDS
             raise
-        return started
 
     def _clogged(self) -> list[str]:
         """Queues whose prefetch is taken up by messages that are waiting out a countdown."""
@@ -141,10 +142,10 @@ class BrokerSource:
             picked.append((delivery, self._shares.charge(delivery.queue)))
         return picked
 
-    def _offer(self, free: int) -> int:
+    def _offer(self, free: int) -> None:
         node, picked = self._node, self._pick(free)
         if not picked:
-            return 0
+            return
         page = self._ledger.next_page()
         call = work.start(
             node.runtime.link,
@@ -154,10 +155,9 @@ class BrokerSource:
             offers=[(str(each.job), str(each.message.headers["id"]), str(each.ticket)) for each, _ in picked],
             settlements=[settlement for settlement, _ in page],
         )
-        take = partial(self._take, call, picked, page)
-        return len(picked) if node.dispatcher.flight.send(call, len(picked), take) else take()
+        node.dispatcher.flight.send(call, len(picked), partial(self._take, call, picked, page))
 
-    def _take(self, call: Call, picked: list[tuple[Delivery, float]], page: Page) -> int:
+    def _take(self, call: Call, picked: list[tuple[Delivery, float]], page: Page) -> None:
         node = self._node
         try:
             with self._ledger.settling(page):
@@ -168,17 +168,15 @@ class BrokerSource:
                 self._holding.ready[delivery.queue].appendleft(delivery)
             raise
         node.tell(news)
-        if all(estimate < TINY for _, estimate in picked):
-            self._gather_until = time.monotonic() + GATHER_SECONDS
         for (delivery, estimate), (answer, *details) in zip(picked, answers, strict=True):
             job, ticket, delivery.ticket = str(delivery.job), str(delivery.ticket), None
             if answer == "run":
-                self._run(delivery, Grant(node.id, job, ticket, *details), estimate)
+                grant = Grant(node.id, job, ticket, *details)
+                node.dispatcher.granted.append(partial(self._run, delivery, grant, estimate))
             else:
                 del self._ledger.held[ticket]
                 self._shares.correct(delivery.queue, estimate, None)
                 self._set_aside(delivery, answer, details)
-        return sum(answer[0] == "run" for answer in answers)
 
     def _set_aside(self, delivery: Delivery, answer: str, details: list[Any]) -> None:
         message = delivery.message

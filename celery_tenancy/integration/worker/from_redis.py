@@ -60,20 +60,17 @@ class RedisSource:
             page = self._ledger.next_page()
             self._receive(self._ask(0, page), 0, page)
 
-    def fill(self, free: int) -> int:
-        if time.monotonic() < self.due_at(free):
-            return 0
-        page, dispatcher = self._ledger.next_page(), self._node.dispatcher
-        call = self._ask(free, page)
-        take = partial(self._take, call, free, page)
-        # Threads would gain nothing from the wait: they have the GIL meanwhile in any case.
-        return free if dispatcher.has_children and dispatcher.flight.send(call, free, take) else take()
+    def fill(self, free: int) -> None:
+        if time.monotonic() >= self.due_at(free):
+            page = self._ledger.next_page()
+            call = self._ask(free, page)
+            self._node.dispatcher.flight.send(call, free, partial(self._take, call, free, page))
 
-    def _take(self, call: Call, free: int, page: Page) -> int:
-        claims = self._receive(call, free, page)
-        for claim in claims:
-            self._start(claim)
-        return len(claims)
+    def _take(self, call: Call, free: int, page: Page) -> None:
+        for claim in self._receive(call, free, page):
+            # Charged now, because the next call goes out before these start.
+            self._shares.weigh(claim.grant.queue, claim.grant.tier, claim.weight)
+            self._node.dispatcher.granted.append(partial(self._start, claim, self._shares.charge(claim.grant.queue)))
 
     def _ask(self, free: int, page: Page) -> Call:
         node, shares = self._node, self._shares
@@ -110,7 +107,7 @@ class RedisSource:
         node.tell(news)
         return claims
 
-    def _start(self, claim: Claim) -> None:
+    def _start(self, claim: Claim, estimate: float) -> None:
         node, grant = self._node, claim.grant
         message = as_message(Envelope.unpack(claim.message), grant.queue, node.accept)
         name = message.headers["task"]
@@ -132,8 +129,7 @@ class RedisSource:
         except Exception as error:
             self._reject(claim, message, error)
             return
-        self._shares.weigh(grant.queue, grant.tier, claim.weight)
-        node.launch(Run(node, grant, request, self._finish, self._shares.charge(grant.queue)))
+        node.launch(Run(node, grant, request, self._finish, estimate))
 
     def _reject(self, claim: Claim, message: Any, error: Exception) -> None:
         logger.critical(

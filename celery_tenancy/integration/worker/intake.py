@@ -32,7 +32,7 @@ class Intake:
 
     @property
     def prefetch(self) -> int:
-        return self._node.dispatcher.capacity * max(int(self._consumer.prefetch_multiplier or 4), 2)
+        return self._node.dispatcher.occupancy.capacity * max(int(self._consumer.prefetch_multiplier or 4), 2)
 
     def follow(self, served: list[str]) -> None:
         """Consumes the tiers' queues of the queues that the worker serves, with either backlog."""

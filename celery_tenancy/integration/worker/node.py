@@ -203,6 +203,7 @@ class Node:
         dispatcher = self.dispatcher
         for chore in (dispatcher.pump, dispatcher.flusher, self.adoption.chore, self.clerk.chore):
             chore.stop()
+        dispatcher.land()
         for run in self.ledger.running():
             run.cut_short()
         try:

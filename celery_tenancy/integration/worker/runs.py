@@ -162,7 +162,7 @@ class Launcher:
         for callback in consumer.on_task_message:
             callback(request)
         hard_limit, soft_limit = request.time_limits
-        self._node.dispatcher.busy.add(request)
+        self._node.dispatcher.occupancy.occupy(request, run.estimate)
         job = consumer.pool.apply_async(
             execute,
             args=(self._trace, tuple(run.grant), task.name, request.id, request.request_dict, request.body, None, None),

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
-from kombu.exceptions import OperationalError
 from redis.exceptions import OutOfMemoryError, ResponseError
 
 from .. import private
@@ -94,8 +93,8 @@ class TenancyStep(bootsteps.StartStopStep):
     def stop(self, consumer: Any) -> None:
         node = self.node
         node.dispatcher.active = False
-        with contextlib.suppress(OperationalError):
-            node.dispatcher.flight.land()
+        if consumer.hub:
+            node.dispatcher.land()
         node.dispatcher.forget_ordinary()
         node.intake.stop()
         node.dispatcher.call_soon(node.broker_source.give_back)
