@@ -1,5 +1,6 @@
 """Deaths, outages and lost replies."""
 
+import itertools
 import signal
 
 import pytest
@@ -128,6 +129,17 @@ def test_a_lost_reply_neither_loses_repeats_nor_charges_twice(make_fleet, cleanu
     assert most_at_once(fleet.history()) <= 2
     assert proxy.lost > 25
     fleet.assert_tidy()
+
+
+def test_a_claim_that_is_always_due_does_not_starve_the_broker_backlog(make_fleet, cleanup, redis_server):
+    proxy, claims = cleanup(LossyProxy(redis_server)), itertools.count()
+    # The answer to each resent claim asks for another at once.
+    proxy.loses = lambda request: script("claim").digest in request and next(claims) % 2 == 0
+    redis_server.client.script_load(script("claim").source)
+    fleet = make_fleet(tenancy_redis_url=proxy.url, tenancy_backlog="broker")
+    fleet.worker()
+    until(lambda: proxy.lost > 5)
+    assert fleet.work.delay("ran").get(20) == "ran"
 
 
 def test_work_goes_on_when_the_script_cache_is_emptied(make_fleet):

@@ -51,7 +51,7 @@ class Run:
             assert claim.id in self.open, "started after it had ended"
             assert claim.id not in self.running, "started twice"
             assert claim.tenant not in self.paused
-            claim.at, claim.owner = worker.now, worker
+            claim.owner = worker
             self.running[claim.id] = claim
             self.starts.append(claim)
         self.check_caps()

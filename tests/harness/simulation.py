@@ -62,16 +62,20 @@ class ScriptWorker:
             settlements=list(settlements),
         )
         claims, self.wait, news = work.claimed(call, self.id)
+        with self.link.client() as client:
+            # The script's own time: a stall of this process must not shift it.
+            at = int(client.hget(f"{self.link.prefix}meta", "last")) / 1000
         if news.has_endings:
             write_endings(self.runtime, self.queues)
-        return [self._describe(claim) for claim in claims]
+        return [self._describe(claim, at) for claim in claims]
 
-    def _describe(self, claim):
+    def _describe(self, claim, at):
         envelope, grant = Envelope.unpack(claim.message), claim.grant
         args, kwargs, _ = json.loads(envelope.body)
         self.shares.weigh(grant.queue, grant.tier, claim.weight)
         return SimpleNamespace(
             **grant._asdict(),
+            at=at,
             id=envelope.headers["id"],
             task=envelope.headers["task"],
             label=args[0] if args else kwargs.get("label"),
@@ -101,7 +105,6 @@ class ScriptWorker:
             claims = self.claim(min(slots - len(running), count - len(started)), settlements)
             now, settlements = self.now, []
             for claim in claims:
-                claim.at = now
                 started.append(claim)
                 on_start(claim)
                 heapq.heappush(running, (now + seconds(claim), len(started), claim))

@@ -126,8 +126,11 @@ class Dispatcher:
                 share = (share + self._odd_slot) // 2
             self._start_ordinary(share)
         try:
-            for source in self.sources:
+            for _ in self.sources:
                 if not self.flight:
+                    # They take turns, or one that is always due would keep the other from ever calling.
+                    source, *others = self.sources
+                    self.sources = [*others, source]
                     source.fill(self.occupancy.portion(self._free))
         finally:
             if self._ordinary:
@@ -144,6 +147,9 @@ class Dispatcher:
         return min(source.due_at(free) for source in self.sources)
 
     def _start_granted(self) -> None:
+        if self.granted and not self._ordinary:
+            # Ours went first for want of an ordinary task, so the next of those does not wait a turn.
+            self._odd_slot = 0
         while self.granted:
             self.granted.popleft()()
 
