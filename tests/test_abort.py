@@ -225,7 +225,7 @@ def test_soft_shutdown_signals_first_and_loses_nothing(make_fleet, how):
 
 @pytest.mark.parametrize("redis_up", [True, False])
 def test_each_of_100_greenlets_sees_its_own_shutdown(make_fleet, redis_up):
-    fleet = make_fleet(task_ignore_result=True)
+    fleet = make_fleet(result_backend=None)
     worker = fleet.worker(pool="gevent", size=100)
     results = group(fleet.listens.s() for _ in range(100)).delay()
     fleet.wait("start", 100)
