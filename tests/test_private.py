@@ -31,6 +31,7 @@ def test_no_other_module_touches_a_private_attribute():
     [
         (Request, "_apply_result _already_revoked _already_cancelled _announce_revoked("),
         (asynpool.AsynPool, "self._cache self._active_writers job._writer job._write_to _flush_writer("),
+        (asynpool.AsynPool._track_child_process, "self._event_process_exit,"),
         (amqp.transport.TCPTransport.write, "self._write(s)"),
         (thread.ApplyResult, "self.f"),
         (gevent.TaskPool, "self._pool"),
@@ -53,6 +54,21 @@ def test_the_announcement_has_the_arguments_that_we_replace():
         "signum",
         "expired",
     ]
+
+
+def test_a_pool_hears_of_a_childs_exit_only_once_the_child_can_be_reaped():
+    class Child:
+        answers = iter([None, None, -9, -9])
+        exitcode = property(lambda self: next(self.answers))
+
+    class Pool:
+        def _event_process_exit(self, hub, process):
+            self.seen = process.exitcode
+
+    pool = SimpleNamespace(_pool=Pool())
+    private.await_exits(pool)
+    pool._pool._event_process_exit(None, Child())
+    assert pool._pool.seen == -9
 
 
 def test_chains_and_the_registry():

@@ -142,6 +142,28 @@ def test_a_claim_that_is_always_due_does_not_starve_the_broker_backlog(make_flee
     assert fleet.work.delay("ran").get(20) == "ran"
 
 
+@pytest.mark.parametrize("fault", ["lost reply", "full"])
+def test_faults_of_the_result_backend_neither_fail_nor_hang_a_chord(make_fleet, cleanup, tmp_path, fault):
+    results = cleanup(RedisServer(tmp_path))
+    proxy, calls = cleanup(LossyProxy(results)), itertools.count()
+
+    def lose_each_reply_once(request):
+        return b".j\r\n" in request and next(calls) % 2 == 0
+
+    def fill_at_the_join(request):
+        if b"\r\nZRANGE\r\n" in request and not next(calls):
+            results.client.config_set("maxmemory", 1)
+
+    proxy.loses = fill_at_the_join if fault == "full" else lose_each_reply_once
+    fleet = make_fleet(result_backend=proxy.url)
+    joined = chord([fleet.add.s(1), fleet.add.s(2)], fleet.add.s()).delay()
+    fleet.worker(size=1)
+    until(lambda: proxy.lost or "errorstat_OOM" in results.client.info("errorstats"), "the fault")
+    results.client.config_set("maxmemory", 0)
+    assert joined.get(20) == 3
+    assert len(fleet.history("start")) == 3
+
+
 def test_work_goes_on_when_the_script_cache_is_emptied(make_fleet):
     fleet = make_fleet()
     fleet.worker()

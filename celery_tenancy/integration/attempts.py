@@ -5,30 +5,26 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback  # type: ignore[attr-defined]
 from celery.exceptions import Ignore, Reject, Retry
 from kombu import serialization
 from kombu.exceptions import EncodeError, OperationalError
-from redis.exceptions import OutOfMemoryError
 
 from .. import signals
 from ..rules.errors import Aborted, InvalidCheckpoint
 from ..rules.limits import RetryAfter
 from ..rules.tenants import Tenant
 from ..store import work
-from ..store.link import OUTAGES, endlessly
 from ..store.messages import Envelope
 from ..store.work import Grant
 from .abort import REVOKED, AbortSignal
 from .context import ambient_tenant, carried_tenant, current_attempt
 from .inbox import inbox
+from .outages import insist
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 LARGEST_CHECKPOINT = 2**20
 _UNREAD: Any = object()
@@ -98,41 +94,6 @@ class Attempt:
                 accept = serialization.prepare_accept_content([*task.app.conf.accept_content, task.serializer])
                 self._checkpoint = serialization.loads(saved.body, saved.content_type, saved.content_encoding, accept)
         return self._checkpoint
-
-
-def insist(action: Callable[[], T], also: tuple[type[Exception], ...] = ()) -> T:
-    """Repeats ``action`` for as long as its server is away."""
-    pauses, passing = endlessly(), OUTAGES + also
-    while True:
-        try:
-            return action()
-        except passing:
-            time.sleep(next(pauses))
-
-
-def is_concluding() -> bool:
-    attempt = current_attempt.get()
-    return attempt is not None and attempt.concluding
-
-
-def make_insistent(backend: Any) -> None:
-    """A result that our task cannot store during an outage would hang its caller or its chord."""
-
-    def insistent(method: Callable[..., T]) -> Callable[..., T]:
-        @wraps(method)
-        def store(*args: Any, **kwargs: Any) -> T:
-            attempt = current_attempt.get()
-            if attempt is None or not attempt.concluding:
-                return method(*args, **kwargs)
-            # A full Redis empties only as tasks finish, so only a chord's members wait for room.
-            full = (OutOfMemoryError,) if attempt.task.request.chord else ()
-            return insist(lambda: method(*args, **kwargs), full)
-
-        return store
-
-    for name in ("store_result", "on_chord_part_return"):
-        setattr(backend, name, insistent(getattr(backend, name)))
-    backend.tenancy_insists = True
 
 
 def exception_of(info: Any) -> BaseException:

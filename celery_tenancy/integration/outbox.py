@@ -17,9 +17,9 @@ from ..store import backlog
 from ..store.backlog import Job, Placement
 from ..store.link import ONCE_MORE, endlessly
 from . import private
-from .attempts import insist, is_concluding
 from .context import current_attempt
 from .filing import JOB
+from .outages import insist, is_concluding
 from .runtime import Runtime
 
 #: A group whose generator takes this long over a member is sent as it comes, as Celery sends it.

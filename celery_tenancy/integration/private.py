@@ -54,6 +54,20 @@ def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
     backend._call_task_errbacks(request, error, None)
 
 
+def keep_chord_claims(backend: Any) -> None:
+    """On Celery 5.7 a chord's last member claims the callback. After a resend it would not know its own claim."""
+    script: Any = getattr(backend, "_chord_part_return_script", None)
+
+    def part_return(keys: list[bytes], args: list[Any], client: Any) -> list[Any]:
+        returned, added, size, claimed = script(keys=keys, args=args, client=client)
+        if size and not claimed and returned == int(size) + int(added or 0):
+            claimed = client.get(keys[-1]) == args[-1].encode()
+        return [returned, added, size, claimed]
+
+    if script:
+        backend._chord_part_return_script = part_return
+
+
 def ack_together(channel: Any, messages: Iterable[Any]) -> None:
     """On Redis and RabbitMQ this takes one write, where kombu takes one for each message."""
     if isinstance(getattr(channel, "qos", None), RedisQoS):
@@ -140,6 +154,22 @@ def finish_writes(pool: Any) -> None:
         writer = getattr(job, "_writer", None) and job._writer()
         if writer in pool._pool._active_writers:
             pool._pool._flush_writer(job._write_to, writer)
+
+
+def await_exits(pool: Any) -> None:
+    """A child's pipe closes a moment before it can be reaped. A prefork pool that looks too early stops watching it.
+
+    It would then replace the child only after 5 seconds, and end the worker if it had to reconnect meanwhile.
+    """
+    inner = pool._pool
+
+    def on_exit(hub: Any, process: Any) -> None:
+        deadline = time.monotonic() + 1
+        while process.exitcode is None and time.monotonic() < deadline:
+            time.sleep(0.001)
+        type(inner)._event_process_exit(inner, hub, process)
+
+    inner._event_process_exit = on_exit
 
 
 def when_job_exits(job: Any, callback: Callable[[Any], None]) -> None:

@@ -14,9 +14,9 @@ from ..rules.tenants import key_text, tenant_id
 from ..rules.text import whole_number
 from ..store.messages import Envelope
 from . import private
-from .attempts import is_concluding
 from .context import INHERITED, TENANT, ambient_tenant, inherited_tenant
 from .filing import DEFAULT_PRIORITY, DEFERRED, JOB, PRIORITY, checked_priority, job_of, lane_of
+from .outages import is_concluding
 from .outbox import Parcel, current_batch, deliver
 from .runtime import Runtime, runtime_of
 from .tasks import MAX_RETRIES, AbortableTask

@@ -21,8 +21,9 @@ from ..rules.settings import QueueRules
 from ..rules.tenants import Tenant, tenant_id
 from ..rules.text import whole_number
 from .abort import REVOKED, AbortSignal
-from .attempts import Attempt, make_insistent
+from .attempts import Attempt
 from .context import INHERITED, TENANT, ambient_tenant, carried_tenant, current_attempt, inherited_tenant
+from .outages import make_insistent
 from .runtime import Runtime, runtime_of
 
 if TYPE_CHECKING:

@@ -34,15 +34,16 @@ def _before(first: Callable[[], None]) -> Callable[[Callable[..., Any]], Callabl
     return make
 
 
-def _briefly(drain_events: Callable[..., Any]) -> Callable[..., Any]:
-    """The Redis transport looks at its prefetch only as it begins to wait, and here room is made meanwhile."""
+def _waiting_at_most(seconds: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def make(drain_events: Callable[..., Any]) -> Callable[..., Any]:
+        def drain_briefly(**options: Any) -> None:
+            # The transport's own upkeep fails on a full Redis, and would end the worker that has to empty it.
+            with contextlib.suppress(OutOfMemoryError):
+                drain_events(**{**options, "timeout": seconds})
 
-    def drain_briefly(**options: Any) -> None:
-        # The transport's own upkeep fails on a full Redis, and would end the worker that has to empty it.
-        with contextlib.suppress(OutOfMemoryError):
-            drain_events(**{**options, "timeout": 0.01})
+        return drain_briefly
 
-    return drain_briefly
+    return make
 
 
 class TenancyStep(bootsteps.StartStopStep):
@@ -77,10 +78,15 @@ class TenancyStep(bootsteps.StartStopStep):
         node = self.node
         if node.dispatcher.has_children and consumer.hub:
             consumer.pool.flush = partial(private.finish_writes, consumer.pool)
+            private.await_exits(consumer.pool)
         if consumer.app.conf.worker_disable_prefetch:
             private.gate_prefetch(consumer, node.dispatcher.has_room_for_ordinary)
         if not consumer.hub and node.runtime.broker_is_redis:
-            wrap(consumer.connection, "drain_events", _briefly)
+            # The transport looks at its prefetch only as it begins to wait, and here room is made meanwhile.
+            wrap(consumer.connection, "drain_events", _waiting_at_most(0.01))
+        elif not consumer.hub and consumer.event_dispatcher:
+            # Celery 5.7 waits 100 ms on this connection after each message from the other.
+            wrap(consumer.event_dispatcher.connection, "drain_events", _waiting_at_most(0))
         node.intake.forget_channels()
         node.follow_queues()
         node.open()
