@@ -156,12 +156,14 @@ def test_faults_of_the_result_backend_neither_fail_nor_hang_a_chord(make_fleet, 
 
     proxy.loses = fill_at_the_join if fault == "full" else lose_each_reply_once
     fleet = make_fleet(result_backend=proxy.url)
-    joined = chord([fleet.add.s(1), fleet.add.s(2)], fleet.add.s()).delay()
+    chord([fleet.add.s(1), fleet.add.s(2)], fleet.work.s()).delay()
     fleet.worker(size=1)
-    until(lambda: proxy.lost or "errorstat_OOM" in results.client.info("errorstats"), "the fault")
+    # Redis 7 refuses a transaction when it is full, even one that only reads. Redis 8 lets the join through.
+    until(lambda: fleet.labels(task="work") or "errorstat_OOM" in results.client.info("errorstats"), "the join")
     results.client.config_set("maxmemory", 0)
-    assert joined.get(20) == 3
-    assert len(fleet.history("start")) == 3
+    fleet.wait("end", task="work")
+    fleet.assert_tidy()
+    assert fleet.labels(task="work") == [[1, 2]]
 
 
 def test_work_goes_on_when_the_script_cache_is_emptied(make_fleet):
