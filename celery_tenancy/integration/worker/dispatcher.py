@@ -131,7 +131,7 @@ class Dispatcher:
                     # They take turns, or one that is always due would keep the other from ever calling.
                     source, *others = self.sources
                     self.sources = [*others, source]
-                    source.fill(self.occupancy.portion(self._free))
+                    source.fill(self._free)
         finally:
             if self._ordinary:
                 self._start_ordinary(self._free)
@@ -143,7 +143,7 @@ class Dispatcher:
             return 0
         if self.flight:
             return self.flight.due_at
-        free = self.occupancy.portion(self._free)
+        free = self._free
         return min(source.due_at(free) for source in self.sources)
 
     def _start_granted(self) -> None:

@@ -62,6 +62,7 @@ class RedisSource:
 
     def fill(self, free: int) -> None:
         if time.monotonic() >= self.due_at(free):
+            free = self._node.dispatcher.occupancy.portion(free)
             page = self._ledger.next_page()
             call = self._ask(free, page)
             self._node.dispatcher.flight.send(call, free, partial(self._take, call, free, page))

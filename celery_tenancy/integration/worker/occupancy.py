@@ -46,7 +46,7 @@ class Occupancy:
         self.busy.discard(request)
 
     def portion(self, free: int) -> int:
-        """How many of the free slots one call should fill."""
+        """How many of the free slots one claim from the Redis backlog should fill."""
         # Threads share one core, so they gain if Redis works on one half while the other half runs.
         return min(free, self._half) if self._has_threads and time.monotonic() < self.gather_until else free
 
