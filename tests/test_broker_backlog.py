@@ -14,7 +14,8 @@ from celery_tenancy.store import removal
 from tests.conftest import TIERS, rabbit
 from tests.harness.history import most_at_once
 from tests.harness.processes import until
-from tests.harness.servers import RabbitMQ
+from tests.harness.proxy import LossyProxy
+from tests.harness.servers import RabbitMQ, RedisServer
 from tests.harness.simulation import skip_ahead
 
 pytestmark = pytest.mark.parametrize("backlog", ["broker", rabbit("classic"), rabbit("quorum")], indirect=True)
@@ -137,6 +138,46 @@ def test_a_worker_killed_between_the_publish_and_the_ack_loses_and_repeats_nothi
     result.get(30)
     fleet.work.apply_async(["last"], countdown=2.5).get(30)
     assert fleet.labels() == ["first", "held", "last"]
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+@pytest.mark.parametrize("lost_replies", [2, 1000])
+def test_a_task_aborted_by_shutdown_goes_back_though_redis_fails(any_fleet, redis_server, cleanup, pool, lost_replies):
+    fleet, proxy = any_fleet(), cleanup(LossyProxy(redis_server))
+    worker = fleet.worker(pool=pool, size=2, tenancy_redis_url=proxy.url)
+    result = fleet.listens.delay(gate="go")
+    fleet.wait("start")
+    proxy.lose_next(b"returned", lost_replies)
+    assert worker.stop() == 0
+    assert proxy.lost >= 2
+    fleet.open("go")
+    fleet.worker()
+    result.get(30)
+    assert len(fleet.history("start")) == 2
+
+
+def test_a_task_aborted_by_shutdown_goes_back_though_redis_never_hears(any_fleet, cleanup, tmp_path):
+    store = cleanup(RedisServer(tmp_path))
+    fleet = any_fleet(tenancy_redis_url=store.url, tenancy_lease=1)
+    worker = fleet.worker(size=2)
+    result = fleet.listens.delay(gate="go")
+    fleet.wait("start")
+    store.client.save()
+    store.crash()
+    assert worker.stop() == 0
+    store.start()
+    fleet.open("go")
+    fleet.worker()
+    result.get(30)
+    assert len(fleet.history("start")) == 2
+
+
+def test_gevent_goes_on_while_the_broker_confirms_events(any_fleet):
+    fleet = any_fleet(broker_transport_options={"confirm_publish": True}, task_ignore_result=True)
+    group(fleet.work.s(number) for number in range(100)).delay()
+    fleet.worker("-E", pool="gevent", size=10)
+    fleet.wait("end", 100)
+    assert sorted(fleet.labels()) == list(range(100))
 
 
 def test_after_a_death_acks_late_decides(any_fleet):

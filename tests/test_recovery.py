@@ -142,8 +142,8 @@ def test_a_claim_that_is_always_due_does_not_starve_the_broker_backlog(make_flee
     assert fleet.work.delay("ran").get(20) == "ran"
 
 
-@pytest.mark.parametrize("fault", ["lost reply", "full"])
-def test_faults_of_the_result_backend_neither_fail_nor_hang_a_chord(make_fleet, cleanup, tmp_path, fault):
+@pytest.mark.parametrize(("fault", "query"), [("lost reply", ""), ("lost reply", "?decode_responses=1"), ("full", "")])
+def test_faults_of_the_result_backend_neither_fail_nor_hang_a_chord(make_fleet, cleanup, tmp_path, fault, query):
     results = cleanup(RedisServer(tmp_path))
     proxy, calls = cleanup(LossyProxy(results)), itertools.count()
 
@@ -155,7 +155,7 @@ def test_faults_of_the_result_backend_neither_fail_nor_hang_a_chord(make_fleet, 
             results.client.config_set("maxmemory", 1)
 
     proxy.loses = fill_at_the_join if fault == "full" else lose_each_reply_once
-    fleet = make_fleet(result_backend=proxy.url)
+    fleet = make_fleet(result_backend=proxy.url + query)
     chord([fleet.add.s(1), fleet.add.s(2)], fleet.work.s()).delay()
     fleet.worker(size=1)
     # Redis 7 refuses a transaction when it is full, even one that only reads. Redis 8 lets the join through.

@@ -15,6 +15,7 @@ from kombu.transport.pyamqp import Channel as AmqpChannel
 from kombu.transport.redis import QoS as RedisQoS
 from kombu.transport.virtual import QoS as VirtualQoS
 from kombu.utils import functional
+from kombu.utils.encoding import bytes_to_str
 
 #: The class behind ``chain(...)`` and ``a | b``.
 Chain: Any = canvas._chain
@@ -61,7 +62,7 @@ def keep_chord_claims(backend: Any) -> None:
     def part_return(keys: list[bytes], args: list[Any], client: Any) -> list[Any]:
         returned, added, size, claimed = script(keys=keys, args=args, client=client)
         if size and not claimed and returned == int(size) + int(added or 0):
-            claimed = client.get(keys[-1]) == args[-1].encode()
+            claimed = bytes_to_str(client.get(keys[-1])) == args[-1]
         return [returned, added, size, claimed]
 
     if script:

@@ -42,7 +42,9 @@ class Dispatcher:
         self._pool = consumer.pool
         self.runs_inline = isinstance(self._pool, SoloPool)
         self.has_children = isinstance(self._pool, PreforkPool)
+        #: They flush in this order, because an outcome that Redis has taken may leave a message to publish.
         self.sources: list[Source] = []
+        self._turn = 0
         #: False while the consumer is not running, and from the start of a shutdown.
         self.active = False
         self.occupancy = Occupancy(consumer)
@@ -129,8 +131,8 @@ class Dispatcher:
             for _ in self.sources:
                 if not self.flight:
                     # They take turns, or one that is always due would keep the other from ever calling.
-                    source, *others = self.sources
-                    self.sources = [*others, source]
+                    source = self.sources[self._turn]
+                    self._turn = (self._turn + 1) % len(self.sources)
                     source.fill(self._free)
         finally:
             if self._ordinary:

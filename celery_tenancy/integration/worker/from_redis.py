@@ -124,10 +124,12 @@ class RedisSource:
                     priority=checked_priority(message.properties.get("priority")),
                     resolve=False,
                 )
+                self._shares.correct(grant.queue, estimate, None)
                 self._ledger.settle(grant, "refiled", lane)
                 return
             request = node.launchers[name].request(message, grant.queue)
         except Exception as error:
+            self._shares.correct(grant.queue, estimate, None)
             self._reject(claim, message, error)
             return
         node.launch(Run(node, grant, request, self._finish, estimate))

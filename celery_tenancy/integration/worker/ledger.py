@@ -52,6 +52,14 @@ class Ledger:
         except BaseException:
             self.unsettled.extendleft(reversed(page))
             raise
+        self._close(page)
+
+    def write_off(self) -> None:
+        """Goes on as if Redis had the outcomes that it could not be told."""
+        while page := self.next_page():
+            self._close(page)
+
+    def _close(self, page: Page) -> None:
         for settlement, then in page:
             self.held.pop(settlement[1], None)
             if then:

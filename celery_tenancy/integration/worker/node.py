@@ -213,11 +213,20 @@ class Node:
             self.clerk.work()
         except OperationalError as error:
             logger.warning("What this worker held comes back when its lease runs out. %s", error)
+            self._return_to_broker()
         finally:
             self.lease.chore.stop()
             dispatcher.run_calls()
             self.intake.close()
             self.closed = True
+
+    def _return_to_broker(self) -> None:
+        """An aborted task of the broker backlog may be acknowledged already, so no lease would bring it back."""
+        self.ledger.write_off()
+        try:
+            self.broker_source.flush()
+        except OperationalError as error:
+            logger.error("The broker did not take back the tasks that this worker stopped. %s", error)
 
 
 def _announce_pause(queue: str, task_id: str) -> None:

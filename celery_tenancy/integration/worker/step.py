@@ -46,6 +46,18 @@ def _waiting_at_most(seconds: float) -> Callable[[Callable[..., Any]], Callable[
     return make
 
 
+def _unless_publishing(events: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def make(drain_events: Callable[..., Any]) -> Callable[..., Any]:
+        def drain_alone(**options: Any) -> None:
+            # A publisher that awaits its confirmation reads the same socket, and gevent allows one reader.
+            if not events.mutex.locked():
+                drain_events(**options)
+
+        return drain_alone
+
+    return make
+
+
 class TenancyStep(bootsteps.StartStopStep):
     name = "Tenancy"
     requires = ("celery.worker.consumer.tasks:Tasks",)
@@ -86,7 +98,9 @@ class TenancyStep(bootsteps.StartStopStep):
             wrap(consumer.connection, "drain_events", _waiting_at_most(0.01))
         elif not consumer.hub and consumer.event_dispatcher:
             # Celery 5.7 waits 100 ms on this connection after each message from the other.
-            wrap(consumer.event_dispatcher.connection, "drain_events", _waiting_at_most(0))
+            events = consumer.event_dispatcher
+            wrap(events.connection, "drain_events", _waiting_at_most(0))
+            wrap(events.connection, "drain_events", _unless_publishing(events))
         node.intake.forget_channels()
         node.follow_queues()
         node.open()
@@ -99,8 +113,9 @@ class TenancyStep(bootsteps.StartStopStep):
     def stop(self, consumer: Any) -> None:
         node = self.node
         node.dispatcher.active = False
+        node.dispatcher.call_soon(node.dispatcher.land)
         if consumer.hub:
-            node.dispatcher.land()
+            node.dispatcher.run_calls()
         node.dispatcher.forget_ordinary()
         node.intake.stop()
         node.dispatcher.call_soon(node.broker_source.give_back)
