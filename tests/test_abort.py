@@ -216,6 +216,7 @@ def test_soft_shutdown_signals_first_and_loses_nothing(make_fleet, how):
     leaving = fleet.worker(pool="prefork", size=2)
     result = fleet.listens.delay(how, gate="go")
     fleet.wait("start")
+    fleet.wait_active(leaving)
     leaving.signal(signal.SIGQUIT)
     assert fleet.wait("fired")[0].reason == "shutdown"
     leaving.popen.wait(30)

@@ -10,7 +10,6 @@ from celery import chain, chord, group, signals
 from celery.exceptions import MaxRetriesExceededError, TaskRevokedError
 
 from celery_tenancy import tenant_context
-from tests.harness.processes import until
 
 
 def test_each_pool_runs_tasks_and_stores_results(any_fleet, pool):
@@ -145,7 +144,8 @@ def test_custom_headers_and_the_request(any_fleet):
 
 def test_events_and_inspect(any_fleet):
     fleet = any_fleet(task_send_sent_event=True)
-    worker = fleet.worker("-E")
+    # On the threads pool, Celery 5.6 loses an event that is made while it sends the others.
+    worker = fleet.worker("-E", pool="prefork", size=1)
     seen = []
     with fleet.app.connection() as connection:
         receiver = fleet.app.events.Receiver(connection, handlers={"*": seen.append})
@@ -153,8 +153,7 @@ def test_events_and_inspect(any_fleet):
         next(events)
         result = fleet.work.apply_async(["seen"], {"gate": "go"}, tenant="acme")
         fleet.wait("start")
-        inspect = fleet.app.control.inspect([worker.hostname], timeout=10)
-        assert [each["id"] for each in until(inspect.active)[worker.hostname]] == [result.id]
+        assert fleet.wait_active(worker) == [result.id]
         fleet.open("go")
         while not any(event["type"] == "task-succeeded" for event in seen):
             next(events)

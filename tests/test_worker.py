@@ -142,6 +142,7 @@ def test_a_cold_shutdown_does_not_repeat_a_task_that_may_run_only_once(make_flee
     worker = fleet.worker(pool="prefork", size=1)
     result = fleet.other.delay(gate="never")
     fleet.wait("start")
+    fleet.wait_active(worker)
     worker.signal(signal.SIGQUIT)
     worker.popen.wait(30)
     assert (fleet.status(result).state, result.state) == ("FAILED", "FAILURE")

@@ -61,6 +61,12 @@ class Fleet:
         if not worker.alive:
             raise RuntimeError(f"The worker exited:\n{worker.log()}")
 
+    def wait_active(self, worker):
+        """The ids of the tasks that the worker knows have started. It learns that a moment after the start."""
+        inspect = self.app.control.inspect([worker.hostname], timeout=10)
+        active = until(lambda: (inspect.active() or {}).get(worker.hostname), "an active task")
+        return [each["id"] for each in active]
+
     def workers(self, count, *options, **more):
         started = [self.worker(*options, wait=False, **more) for _ in range(count)]
         for worker in started:
