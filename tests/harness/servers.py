@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -5,6 +7,7 @@ from pathlib import Path
 
 import kombu
 import redis
+from redis.crc import key_slot
 
 from .processes import Process, free_port, until
 
@@ -101,6 +104,176 @@ def replicated(folder, *options):
     replica = RedisServer(folder, *options, "--replicaof", "127.0.0.1", primary.port)
     until(lambda: replica.client.info("replication").get("master_link_status") == "up", "the replica")
     return primary, replica, Sentinel(folder, primary)
+
+
+class ClusterNode(RedisServer):
+    def __init__(self, folder, *options, **client_options):
+        self.bus_port = free_port()
+        super().__init__(
+            folder, "--cluster-enabled", "yes", "--cluster-port", self.bus_port, *options, **client_options
+        )
+        self.id = self.ask("MYID")
+
+    def ask(self, *words):
+        reply = self.client.execute_command("CLUSTER", *words)
+        return reply.decode() if isinstance(reply, bytes) else reply
+
+    def view(self):
+        """What this node believes of each node that it knows: its primary's id, or else the slots that it serves."""
+        rows = [line.split() for line in self.ask("NODES").splitlines()]
+        return {row[0]: row[3] if "slave" in row[2] else row[8:] for row in rows if "handshake" not in row[2]}
+
+    def owner_id(self, slot):
+        for node_id, served in self.view().items():
+            spans = [each.split("-") for each in served if each[0] != "["] if isinstance(served, list) else ()
+            if any(int(span[0]) <= slot <= int(span[-1]) for span in spans):
+                return node_id
+        return None
+
+    @property
+    def is_primary(self):
+        return self.client.info("replication")["role"] == "master"
+
+    @property
+    def is_synced(self):
+        return self.client.info("replication").get("master_link_status") == "up"
+
+
+class RedisCluster:
+    """Three primaries, each with a replica unless ``replicas`` is false. Methods take a key, and act on its slot.
+
+    ``url`` names the first node, and ``owner(key).client`` reads a key where it lives.
+    """
+
+    SLOTS, PRIMARIES = 16384, 3
+
+    def __init__(self, folder, *options, replicas=True, node_timeout=2, **client_options):
+        options = (
+            *("--cluster-node-timeout", int(node_timeout * 1000), "--cluster-replica-validity-factor", 0),
+            *("--cluster-allow-replica-migration", "no", "--repl-diskless-sync-delay", 0, *options),
+        )
+        self.nodes, self._frozen = [], set()
+        try:
+            for _ in range(self.PRIMARIES * (2 if replicas else 1)):
+                self.nodes.append(ClusterNode(folder, *options, **client_options))
+            self._form()
+        except BaseException:
+            self.kill()
+            raise
+        self.url = self.nodes[0].url
+
+    def _form(self):
+        for index, node in enumerate(self.nodes):
+            node.ask("SET-CONFIG-EPOCH", index + 1)
+        for index, node in enumerate(self.nodes[: self.PRIMARIES]):
+            first, after = (self.SLOTS * each // self.PRIMARIES for each in (index, index + 1))
+            node.ask("ADDSLOTSRANGE", first, after - 1)
+        for node, other in itertools.combinations(self.nodes, 2):
+            node.ask("MEET", "127.0.0.1", other.port, other.bus_port)
+        until(lambda: all(len(node.view()) == len(self.nodes) for node in self.nodes), "the nodes to meet")
+        for primary, replica in zip(self.nodes, self.nodes[self.PRIMARIES :], strict=False):
+            replica.ask("REPLICATE", primary.id)
+        self.wait_healthy()
+
+    def answering(self):
+        return [node for node in self.nodes if node.alive and node not in self._frozen]
+
+    def wait_healthy(self):
+        """Until the nodes that answer agree on roles and slots, serve requests, and have their replicas in step."""
+
+        def healthy():
+            nodes = self.answering()
+            views = [node.view() for node in nodes]
+            return (
+                all(view == views[0] for view in views)
+                and all("cluster_state:ok" in node.ask("INFO") for node in nodes)
+                and all(node.is_primary or node.is_synced for node in nodes)
+            )
+
+        until(healthy, "the cluster to be healthy", timeout=60, pause=0.05)
+
+    def _node(self, node_id):
+        return next(node for node in self.nodes if node.id == node_id)
+
+    def owner(self, key):
+        return self._node(self.answering()[0].owner_id(key_slot(key.encode())))
+
+    def replica_of(self, primary):
+        return next(node for node in self.answering() if node.view()[node.id] == primary.id)
+
+    @contextlib.contextmanager
+    def migrating(self, key, target=None):
+        """Inside, the slot is half moved, so clients get ASK and TRYAGAIN. Gives ``move(count)``, which moves keys."""
+        slot, source = key_slot(key.encode()), self.owner(key)
+        others = [node for node in self.answering() if node.is_primary and node is not source]
+        target = target or others[0]
+
+        def move(count):
+            keys = source.client.execute_command("CLUSTER", "GETKEYSINSLOT", slot, count)
+            if keys:
+                password = source.client.connection_pool.connection_kwargs.get("password")
+                source.client.migrate("127.0.0.1", target.port, keys, 0, 30_000, auth=password)
+            return len(keys)
+
+        target.ask("SETSLOT", slot, "IMPORTING", source.id)
+        source.ask("SETSLOT", slot, "MIGRATING", target.id)
+        try:
+            yield move
+        finally:
+            while move(100):
+                pass
+            for node in dict.fromkeys([target, source, *others]):
+                node.ask("SETSLOT", slot, "NODE", target.id)
+            self.wait_healthy()
+
+    def move_slot(self, key, target=None):
+        """As ``redis-cli --cluster reshard`` does. Returns the new owner."""
+        with self.migrating(key, target):
+            pass
+        return self.owner(key)
+
+    def fail_over(self, key):
+        """A planned switch, which loses no write. Returns the new primary."""
+        new = self.replica_of(self.owner(key))
+
+        def promoted():
+            # Redis gives up on a switch that takes over five seconds.
+            new.ask("FAILOVER")
+            with contextlib.suppress(TimeoutError):
+                return until(lambda: new.is_primary, timeout=6)
+
+        until(promoted, "the failover", timeout=60)
+        self.wait_healthy()
+        return new
+
+    def lose_primary(self, key, freeze=False):
+        """Kills or freezes the primary, and waits for the cluster to replace it. Returns the old one, to ``revive``."""
+        old = self.owner(key)
+        new = self.replica_of(old)
+        # A replica that has received nothing yet does not stand for election.
+        old.client.publish("harness", "")
+        until(lambda: new.client.info("replication")["slave_repl_offset"], "the replica to receive a write")
+        if freeze:
+            self._frozen.add(old)
+            old.signal(signal.SIGSTOP)
+        else:
+            old.crash()
+        until(lambda: new.is_primary, "the election", timeout=60)
+        self.wait_healthy()
+        return old
+
+    def revive(self, node):
+        """It comes back as a replica."""
+        if node in self._frozen:
+            self._frozen.remove(node)
+            node.signal(signal.SIGCONT)
+        else:
+            node.start()
+        self.wait_healthy()
+
+    def kill(self):
+        for node in self.nodes:
+            node.kill()
 
 
 class RabbitMQ(Process):
