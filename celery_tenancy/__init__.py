@@ -1,12 +1,7 @@
 """Fair tenant queues, fleet-wide limits, abort signals and slot processors for Celery."""
 
 from . import signals
-from .integration import hooks as _hooks
-from .integration.abort import AbortSignal
-from .integration.context import current_tenant, tenant_context
-from .integration.slots import SlotProcessor
-from .integration.tasks import AbortableTask, RateLimitedTask, TenantTask
-from .rules.errors import (
+from .model.errors import (
     Aborted,
     BacklogFull,
     ConfigurationError,
@@ -20,12 +15,16 @@ from .rules.errors import (
     StoreUnavailable,
     TenancyError,
 )
-from .rules.limits import ConcurrencyLimit, Decision, RateLimit, RetryAfter
-from .rules.reports import Finding, LimitInfo, QueueInfo, SlotInfo, TaskState, TaskStatus, TenantInfo
-from .rules.slots import Slot
-from .rules.tenants import Tenant
+from .model.limits import ConcurrencyLimit, Decision, RateLimit, RetryAfter
+from .model.reports import Finding, LimitInfo, QueueInfo, SlotInfo, TaskState, TaskStatus, TenantInfo
+from .model.slots import Slot
+from .model.tenants import Tenant, current_tenant, tenant_context
+from .patches import table as _patches
+from .slots.processor import SlotProcessor
 from .surfaces.limiter import AsyncRateLimiter, RateLimiter
 from .surfaces.tenancy import Tenancy
+from .tasks.abort import AbortSignal
+from .tasks.base import AbortableTask, RateLimitedTask, TenantTask
 
 __version__ = "0.1.0"
 
@@ -68,4 +67,4 @@ __all__ = [
     "tenant_context",
 ]
 
-_hooks.install()
+_patches.install()

@@ -5,7 +5,7 @@
 -- request: { worker, its policy, serial, free slots, queues, settlements }
 --   queues  { name, clock, stride }: how the worker shares itself between its queues
 -- Returns { claims, wait, holds, pauses, has endings }, then each claim's message.
---   claims  { job, ticket, queue, tenant, tier, weight, needs refiling }
+--   claims  { job, ticket, queue, tenant, tier, admitted at, weight, needs refiling }
 --   wait    milliseconds until there may be more to do; false if the worker is not registered
 --@include attempts
 --@include turns
@@ -26,7 +26,7 @@ for _, entry in ipairs(served) do serves[entry[1]] = true end
 local function deliver(number, job, lane)
   local terms, message = terms_of(lane.tenant), call('HGET', prefix .. 'messages', number)
   local stale = lane.shape ~= task_policy(lane.task).shape
-  claims[#claims + 1] = { number, job.ticket, lane.queue, lane.tenant, terms.name, terms.weight, stale }
+  claims[#claims + 1] = { number, job.ticket, lane.queue, lane.tenant, terms.name, job.started, terms.weight, stale }
   reply[#claims + 1], bytes = message, bytes + #message
 end
 

@@ -46,7 +46,7 @@ end
 
 local wait, fleet_changed
 if lease == 0 then
-  fleet_changed = dismiss(worker, 'returned')
+  fleet_changed = dismiss(worker, 'Returned')
   wait = fleet_changed and NEVER or 0
 else
   if not fetch(policies, record.policy) then
@@ -60,7 +60,7 @@ else
 
   local oldest = call('ZRANGE', LEASES, '0', '0', 'WITHSCORES')
   local due = max(tonumber(oldest[2]), reaping_starts())
-  if due <= now then fleet_changed = dismiss(oldest[1], 'died') or fleet_changed end
+  if due <= now then fleet_changed = dismiss(oldest[1], 'Died') or fleet_changed end
   wait = min(lease / 5, max(due - now, 0))
 end
 

@@ -5,7 +5,7 @@
 -- request: { worker, its policy, longest countdown, offers, settlements }
 --   offers  { job, task id, ticket }
 -- Returns { answers, holds, pauses }. An answer is one of
---   { 'run', queue, tenant, tier }
+--   { 'run', queue, tenant, tier, admitted at }
 --   { 'later', queue, tier, countdown }   publish it again
 --   { 'keep', countdown }                 offer it again, without publishing
 --   { 'file' }, { 'cancelled' }, { 'duplicate' }
@@ -78,7 +78,7 @@ local function answer(number, id, ticket)
   local job = fetch(jobs, number)
   if not job or job.id ~= id or job.state == 'ended' then return answer_for_missing(number, id) end
   local lane = fetch(lanes, job.lane)
-  local run = { 'run', lane.queue, lane.tenant, terms_of(lane.tenant).name }
+  local run = { 'run', lane.queue, lane.tenant, terms_of(lane.tenant).name, job.started or instant }
   if job.state == 'running' then
     -- Otherwise a second copy: it waits to see whether the first one finishes.
     return job.worker == worker and job.ticket == ticket and run or { 'keep', RECHECK }

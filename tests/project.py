@@ -11,7 +11,7 @@ from pathlib import Path
 from celery import Celery, signals
 
 import celery_tenancy as ct
-from celery_tenancy.integration.worker.intake import Intake
+from celery_tenancy.broker_backlog.messages import SideChannel
 from tests.harness.fleet import configured_app
 from tests.harness.history import record
 
@@ -176,8 +176,8 @@ def make_app(config):
         app.register_task(slot_processor(config, note))
 
     if config.get("die_after_republish"):
-        publish = Intake.publish
-        Intake.publish = lambda *args: (publish(*args), os.kill(os.getpid(), signal.SIGKILL))
+        publish = SideChannel.publish
+        SideChannel.publish = lambda *args: (publish(*args), os.kill(os.getpid(), signal.SIGKILL))
 
     def on(event, kind, *names):
         def receiver(sender=None, **fields):

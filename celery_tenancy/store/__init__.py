@@ -1,1 +1,1 @@
-"""Layer 2: the only code that talks to Redis or knows a key's name."""
+"""The only code that talks to Redis or knows a key's name."""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..rules.errors import BacklogFull, Draining, EnqueueRefused, RateLimitError
-from .link import Link, Session, unpack
+from ..model.errors import BacklogFull, Draining, EnqueueRefused, RateLimitError
+from .connection import Session, Store, unpack
 
 # These keep one script to a few milliseconds.
 PAGE_JOBS, PAGE_BYTES, PAGE_TENANTS = 50, 2**20, 100
@@ -30,6 +30,8 @@ class LaneSpec(NamedTuple):
     priority: int
     shape: str | bool
     groups: tuple[str, ...] | bool
+    #: When the resolver was asked for ``tier``, by the caller's ``time.monotonic``.
+    resolved_at: float = 0
 
 
 @dataclass(slots=True)
@@ -44,6 +46,8 @@ class Job:
     eta: float | None
     expires: float | None
     message: bytes = b""
+    #: The job that this one goes on from, and whose checkpoint it takes over.
+    follows: str | None = None
 
     def record(self, lane: int, now: float) -> dict[str, Any]:
         record: dict[str, Any] = {"lane": lane, "id": self.id, "deliveries": self.deliveries}
@@ -106,7 +110,7 @@ def _demand_pages(jobs: Sequence[Job]) -> list[list[tuple[LaneSpec, int]]]:
 
 
 def _enqueue(
-    link: Link,
+    store: Store,
     patience: Patience,
     *,
     jobs: Sequence[Job] = (),
@@ -123,28 +127,28 @@ def _enqueue(
         return session.id, session.serial, broker, demands, dry_run, list(lanes), records, dropped
 
     messages = () if broker else [job.message for job in jobs]
-    reply = unpack(link.run("send" if demands else "carry_on", request, messages, patience()))
+    reply = unpack(store.run("send" if demands else "send_accepted", request, messages, patience()))
     if reply[0] != "accepted":
         raise _refusal(*reply)
     return reply[1]  # type: ignore[no-any-return]
 
 
 def enqueue(
-    link: Link, jobs: Sequence[Job], patience: Patience, *, guarded: bool, broker: bool, dropped: Sequence[str] = ()
+    store: Store, jobs: Sequence[Job], patience: Patience, *, guarded: bool, broker: bool, dropped: Sequence[str] = ()
 ) -> list[Placement]:
     """Stores all of the jobs, or none if a guard refuses any. Placements come only with ``broker``."""
     demands: Sequence[tuple[LaneSpec, int]] = ()
     if guarded:
         *earlier, demands = pages = _demand_pages(jobs)
         for page in pages if earlier else ():
-            _enqueue(link, patience, demands=page, dry_run=True)
+            _enqueue(store, patience, demands=page, dry_run=True)
         for page in earlier:
-            _enqueue(link, patience, demands=page)
+            _enqueue(store, patience, demands=page)
     if not broker and len(jobs) > PAGE_JOBS:
         # Fewer tenants a page is less work for Redis, and only the order within a tenant matters.
         jobs = sorted(jobs, key=lambda job: job.lane.tenant)
     placements = []
     for some in _pages(jobs):
-        placements += _enqueue(link, patience, jobs=some, demands=demands, broker=broker, dropped=dropped)
+        placements += _enqueue(store, patience, jobs=some, demands=demands, broker=broker, dropped=dropped)
         demands, dropped = (), ()
     return [Placement(*placement) for placement in placements]

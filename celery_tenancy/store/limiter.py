@@ -6,10 +6,10 @@ from typing import Any
 
 from redis.exceptions import NoScriptError
 
-from ..rules.errors import InvalidTask, StoreUnavailable
-from ..rules.limits import Decision
-from ..rules.rates import Rate
-from .link import Link, pack
+from ..model.errors import InvalidTask, StoreUnavailable
+from ..model.limits import Decision
+from ..model.rates import Rate
+from .connection import Store, pack
 from .policy import stored
 from .scripts import script
 
@@ -24,14 +24,16 @@ class LimiterCall:
 
     def ask(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
         try:
-            return self._decision(self._link(client.connection_pool).run("acquire", self._request(action, group, cost)))
+            return self._decision(
+                self._store(client.connection_pool).run("acquire", self._request(action, group, cost))
+            )
         except StoreUnavailable as error:
             raise error.__cause__ or error from None
 
-    def _link(self, pool: Any) -> Link:
-        """A pool tests its connection at every checkout. So its limiters share a link, which lives as long as it."""
-        links: dict[str, Link] = vars(pool).setdefault("tenancy_links", {})
-        return links.get(self._prefix) or links.setdefault(self._prefix, Link(pool, self._prefix, False))
+    def _store(self, pool: Any) -> Store:
+        """A pool tests its connection at every checkout. So its limiters share a store, which lives as long as it."""
+        stores: dict[str, Store] = vars(pool).setdefault("tenancy_stores", {})
+        return stores.get(self._prefix) or stores.setdefault(self._prefix, Store(pool, self._prefix, False))
 
     async def ask_async(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
         lua, words = script("acquire"), (f"{self._prefix}meta", pack(self._request(action, group, cost)))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import kombu
 import msgpack
 from kombu.utils import json
 
-from ..rules.errors import InvalidTask
+from ..model.errors import InvalidTask
 
 LARGEST_MESSAGE = 16 * 2**20
 
@@ -54,3 +55,14 @@ class Envelope(NamedTuple):
         )
         headers.update(zip(_HEADERS, usual, strict=True))
         return cls(headers, *rest)
+
+    def as_message(self, queue: str, accept: Any) -> Any:
+        return kombu.Message(
+            self.body,
+            content_type=self.content_type,
+            content_encoding=self.content_encoding,
+            delivery_info={"exchange": "", "routing_key": queue},
+            properties=self.properties,
+            headers=self.headers,
+            accept=accept,
+        )

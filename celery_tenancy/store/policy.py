@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..rules.errors import ConfigurationError
-from ..rules.plans import Plan
-from ..rules.rates import Rate, Window
-from ..rules.settings import Settings
-from .link import pack
+from ..model.errors import ConfigurationError
+from ..model.plans import Plan
+from ..model.rates import Rate, Window
+from ..model.settings import Settings
+from .connection import pack
 
 
 def stored(value: object) -> Any:
@@ -85,9 +85,9 @@ class Policy:
     text: bytes
 
     @classmethod
-    def of(cls, settings: Settings, tasks: Mapping[Plan, Rate | None]) -> Policy:
-        entries = {f"task:{plan.task}": _task_record(plan, rate) for plan, rate in tasks.items()}
-        entries |= {f"limit:{name}": stored_allowance(limit) for name, limit in declared_limits(tasks).items()}
+    def of(cls, settings: Settings, plans: Collection[Plan], *, celery_rates: bool = True) -> Policy:
+        entries = {f"task:{plan.task}": _task_record(plan, plan.rate if celery_rates else None) for plan in plans}
+        entries |= {f"limit:{name}": stored_allowance(limit) for name, limit in declared_limits(plans).items()}
         entries |= {f"queue:{name}": _record(**vars(queue)) for name, queue in settings.queues.items()}
         text = pack({"rules": rules_of(settings), "entries": dict(sorted(entries.items()))})
         return cls(hashlib.sha256(text).hexdigest()[:8], text)

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from redis.exceptions import ResponseError
 
-from ..rules.rates import Rate
-from ..rules.reports import Counts, QueueInfo, TaskState, TaskStatus, TenantInfo
-from ..rules.text import shorten
-from .link import Link
+from ..model.rates import Rate
+from ..model.reports import Counts, QueueInfo, TaskState, TaskStatus, TenantInfo
+from ..model.text import shorten
+from .connection import Store, pages
 from .policy import loaded_allowance, loaded_rate
-from .removal import pages
 
 
 class Worker(NamedTuple):
@@ -46,8 +45,8 @@ class Server:
         return self.eviction if self.maxmemory and self.eviction != "noeviction" else None
 
 
-def server(link: Link) -> Server:
-    with link.client() as client:
+def server(store: Store) -> Server:
+    with store.client() as client:
         try:
             info = client.info()
         except ResponseError:
@@ -62,19 +61,29 @@ def server(link: Link) -> Server:
     )
 
 
-def is_in_use(link: Link) -> bool:
-    with link.client() as client:
-        return bool(client.exists(f"{link.prefix}meta"))
+def is_in_use(store: Store) -> bool:
+    with store.client() as client:
+        return bool(client.exists(f"{store.prefix}meta"))
 
 
-def now(link: Link) -> int:
-    return int(link.call("report", ((), ()))[0])
+class Report(NamedTuple):
+    now: int
+    queues: list[dict[str, Any]]
+    tenants: list[dict[str, Any]]
 
 
-def workers(link: Link) -> list[Worker]:
-    with link.client() as client:
-        alive = {each.decode() for each in client.zrangebyscore(f"{link.prefix}leases", now(link), "+inf")}
-    return [Worker(**record) for worker, record in link.records("workers").items() if worker in alive]
+def report(store: Store, *, queues: Sequence[str] = (), tenants: Sequence[str] = ()) -> Report:
+    return Report(*store.call("report", (queues, tenants)))
+
+
+def now(store: Store) -> int:
+    return report(store).now
+
+
+def workers(store: Store) -> list[Worker]:
+    with store.client() as client:
+        alive = {each.decode() for each in client.zrangebyscore(f"{store.prefix}leases", now(store), "+inf")}
+    return [Worker(**record) for worker, record in store.records("workers").items() if worker in alive]
 
 
 def _counts(parts: Iterable[Mapping[str, int]], due: int = 0, paused: bool = False) -> dict[str, int]:
@@ -92,18 +101,18 @@ def _counts(parts: Iterable[Mapping[str, int]], due: int = 0, paused: bool = Fal
     }
 
 
-def controlled(link: Link, scope: str) -> dict[str, Any]:
+def controlled(store: Store, scope: str) -> dict[str, Any]:
     """What an operator has set in one scope, by name."""
-    return {key.removeprefix(f"{scope}:"): row for key, row in link.records("controls", f"{scope}:*").items()}
+    return {key.removeprefix(f"{scope}:"): row for key, row in store.records("controls", f"{scope}:*").items()}
 
 
-def queues(link: Link, also: Iterable[str]) -> list[QueueInfo]:
-    fleet = workers(link)
+def queues(store: Store, also: Iterable[str]) -> list[QueueInfo]:
+    fleet = workers(store)
     served = [name for worker in fleet for name in worker.queues]
-    with link.client() as client:
-        marked = [name.decode() for name in client.smembers(f"{link.prefix}marked_queues")]
-    names = sorted({*also, *served, *marked, *link.records("queues")})
-    rows = [row for page in pages(names) for row in link.call("report", (page, ()))[1]]
+    with store.client() as client:
+        marked = [name.decode() for name in client.smembers(f"{store.prefix}marked_queues")]
+    names = sorted({*also, *served, *marked, *store.records("queues")})
+    rows = [row for page in pages(names) for row in report(store, queues=page).queues]
     infos = []
     for name, row in zip(names, rows, strict=True):
         tiers, paused = row.get("tiers") or {}, bool(row.get("paused"))
@@ -126,8 +135,8 @@ def _shown(value: Any) -> str | float | None:
     return str(loaded_rate(value)) if isinstance(value, dict) else value or None
 
 
-def tenants(link: Link, ids: Sequence[str]) -> list[TenantInfo]:
-    rows = [row for page in pages(ids) for row in link.call("report", ((), page))[2]]
+def tenants(store: Store, ids: Sequence[str]) -> list[TenantInfo]:
+    rows = [row for page in pages(ids) for row in report(store, tenants=page).tenants]
     infos = []
     for tenant, row in zip(ids, rows, strict=True):
         counts = _counts((row.get("flows") or {}).values())
@@ -149,21 +158,21 @@ def tenants(link: Link, ids: Sequence[str]) -> list[TenantInfo]:
     return infos
 
 
-def busiest_tenants(link: Link, limit: int | None, offset: int) -> list[str]:
+def busiest_tenants(store: Store, limit: int | None, offset: int) -> list[str]:
     if limit is None:
-        return list(dict.fromkeys(tenant for page in link.members("busiest", 1000) for tenant in page))
-    with link.client() as client:
-        return [each.decode() for each in client.zrange(f"{link.prefix}busiest", offset, offset + limit - 1)]
+        return list(dict.fromkeys(tenant for page in store.members("busiest", 1000) for tenant in page))
+    with store.client() as client:
+        return [each.decode() for each in client.zrange(f"{store.prefix}busiest", offset, offset + limit - 1)]
 
 
-def status(link: Link, task_id: str) -> TaskStatus | None:
-    row = link.call("status", (task_id,))
+def status(store: Store, task_id: str) -> TaskStatus | None:
+    row = store.call("status", (task_id,))
     if not row:
         return None
     reason = row.get("reason")
     if reason == "queued":
         known = row.get("known") or {}
-        if not any(row["queue"] in worker.queues and worker.policy in known for worker in workers(link)):
+        if not any(row["queue"] in worker.queues and worker.policy in known for worker in workers(store)):
             reason = "no-worker"
     return TaskStatus(
         id=task_id,
@@ -178,22 +187,22 @@ def status(link: Link, task_id: str) -> TaskStatus | None:
     )
 
 
-def deployed(link: Link, scope: str) -> dict[str, Any]:
+def deployed(store: Store, scope: str) -> dict[str, Any]:
     """The tasks, queues or limits of the policy in force, by name."""
-    return {key.removeprefix(f"{scope}:"): row for key, row in link.records("policy", f"{scope}:*").items()}
+    return {key.removeprefix(f"{scope}:"): row for key, row in store.records("policy", f"{scope}:*").items()}
 
 
-def known_limits(link: Link) -> dict[str, Rate | int]:
-    return {name: loaded_allowance(row) for name, row in (link.records("limiters") | deployed(link, "limit")).items()}
+def known_limits(store: Store) -> dict[str, Rate | int]:
+    return {name: loaded_allowance(row) for name, row in (store.records("limiters") | deployed(store, "limit")).items()}
 
 
-def limit_overrides(link: Link) -> list[tuple[str, str | None, Rate | int]]:
-    return [(row["name"], row.get("group"), loaded_allowance(row)) for row in controlled(link, "limit").values()]
+def limit_overrides(store: Store) -> list[tuple[str, str | None, Rate | int]]:
+    return [(row["name"], row.get("group"), loaded_allowance(row)) for row in controlled(store, "limit").values()]
 
 
-def task_rate_overrides(link: Link) -> dict[str, tuple[str, Rate | None]]:
+def task_rate_overrides(store: Store) -> dict[str, tuple[str, Rate | None]]:
     """For each task: the declared rate that was overridden, and the rate that took its place."""
-    rows = controlled(link, "task").items()
+    rows = controlled(store, "task").items()
     return {
         name: (row["instead_of"], loaded_rate(row["rate"]) if "rate" in row else None)
         for name, row in rows
@@ -201,17 +210,17 @@ def task_rate_overrides(link: Link) -> dict[str, tuple[str, Rate | None]]:
     }
 
 
-def waiting_tasks(link: Link) -> set[tuple[str, str]]:
+def waiting_tasks(store: Store) -> set[tuple[str, str]]:
     """Each queue and task that has jobs. It reads every lane."""
-    return {(lane["queue"], lane["task"]) for lane in link.records("lanes").values()}
+    return {(lane["queue"], lane["task"]) for lane in store.records("lanes").values()}
 
 
-def policies(link: Link, digests: Iterable[str]) -> dict[str, Any]:
+def policies(store: Store, digests: Iterable[str]) -> dict[str, Any]:
     wanted = set(digests)
-    return {digest: policy for digest, policy in link.records("policy_texts").items() if digest in wanted}
+    return {digest: policy for digest, policy in store.records("policy_texts").items() if digest in wanted}
 
 
-def events(link: Link) -> dict[Event, int]:
-    with link.client() as client:
-        rows = client.hgetall(f"{link.prefix}counters")
+def events(store: Store) -> dict[Event, int]:
+    with store.client() as client:
+        rows = client.hgetall(f"{store.prefix}counters")
     return {Event(*field.decode().split("\0", 3)): int(count) for field, count in rows.items()}

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from ..rules.slots import Failure, Progress
-from .link import Link, endlessly, pack, unpack
+from ..model.slots import Failure, Progress
+from .connection import Store, endlessly, pack, unpack
 from .work import Grant
 
 
@@ -31,23 +31,23 @@ def _progress(packed: bytes | None) -> Progress | None:
     return Progress(**{**fields, **failures})
 
 
-def _keys(link: Link, name: str, label: str) -> str:
-    return f"{link.prefix}slot_keys:{label}:{name}"
+def _keys(store: Store, name: str, label: str) -> str:
+    return f"{store.prefix}slot_keys:{label}:{name}"
 
 
 class SlotLock:
     """One run's hold on a processor. ``now`` and ``paused`` are as of its last call."""
 
-    def __init__(self, link: Link, name: str, grant: Grant | None, patience: float) -> None:
+    def __init__(self, store: Store, name: str, grant: Grant | None, patience: float) -> None:
         holder = (grant.worker, grant.ticket) if grant else ("", uuid.uuid4().hex)
-        self._link, self._name, self._request = link, name, (name, holder, round(patience * 1000))
+        self._store, self._name, self._request = store, name, (name, holder, round(patience * 1000))
         self._epoch = self.now = 0
         self.paused = False
         self.progress: Progress | None = None
         self.asked_to_retry: list[str] = []
 
     def acquire(self) -> bool:
-        summary, *progress = self._link.run("slot_lock", self._request)
+        summary, *progress = self._store.run("slot_lock", self._request)
         if not unpack(summary):
             return False
         self.now, self._epoch, self.paused, self.asked_to_retry = unpack(summary)
@@ -55,8 +55,8 @@ class SlotLock:
         return True
 
     def done_keys(self, label: str) -> set[bytes]:
-        with self._link.client() as client:
-            return set(client.sscan_iter(_keys(self._link, self._name, label), count=2000))
+        with self._store.client() as client:
+            return set(client.sscan_iter(_keys(self._store, self._name, label), count=2000))
 
     def save(
         self,
@@ -68,7 +68,7 @@ class SlotLock:
         unlock: bool = False,
     ) -> None:
         request = (*self._request, self._epoch, label, done, forget, self.asked_to_retry, unlock)
-        reply = self._link.call("slot_save", request, [pack(asdict(progress))], endlessly())
+        reply = self._store.call("slot_save", request, [pack(asdict(progress))], endlessly())
         if reply:
             self.now, self.paused = reply
             self.asked_to_retry = []
@@ -76,28 +76,28 @@ class SlotLock:
             raise LockLost
 
 
-def read(link: Link, name: str) -> SlotState:
-    with link.client() as client:
+def read(store: Store, name: str) -> SlotState:
+    with store.client() as client:
         progress, holder, paused, ticked = client.hmget(
-            f"{link.prefix}slots:{name}", "progress", "holder", "paused", "ticked"
+            f"{store.prefix}slots:{name}", "progress", "holder", "paused", "ticked"
         )
         worker, ticket = unpack(holder) if holder else (None, None)
-        running = worker == "" or (worker is not None and client.hexists(f"{link.prefix}held:{worker}", ticket))
+        running = worker == "" or (worker is not None and client.hexists(f"{store.prefix}held:{worker}", ticket))
     return SlotState(_progress(progress), running, paused is not None, int(ticked) if ticked else None)
 
 
-def set_paused(link: Link, name: str, paused: bool) -> None:
-    with link.client() as client:
+def set_paused(store: Store, name: str, paused: bool) -> None:
+    with store.client() as client:
         if paused:
-            client.hset(f"{link.prefix}slots:{name}", "paused", 1)
+            client.hset(f"{store.prefix}slots:{name}", "paused", 1)
         else:
-            client.hdel(f"{link.prefix}slots:{name}", "paused")
+            client.hdel(f"{store.prefix}slots:{name}", "paused")
 
 
-def ask_to_retry(link: Link, name: str, failures: Sequence[Failure]) -> None:
-    with link.client() as client:
-        client.sadd(f"{link.prefix}slot_retries:{name}", *[failure.label for failure in failures])
+def ask_to_retry(store: Store, name: str, failures: Sequence[Failure]) -> None:
+    with store.client() as client:
+        client.sadd(f"{store.prefix}slot_retries:{name}", *[failure.label for failure in failures])
 
 
-def reset(link: Link, name: str) -> None:
-    link.call("slot_reset", (name,))
+def reset(store: Store, name: str) -> None:
+    store.call("slot_reset", (name,))

@@ -3,16 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .link import Call, Link, endlessly, unpack
+from ..model.outcomes import Outcome
+from .connection import Call, Store, endlessly, unpack
 from .policy import Policy
 
 #: The scripts' stand-in for "never", in milliseconds.
 NEVER = 1e14
 
-#: Job, ticket, outcome, runtime in milliseconds or False, and a detail that depends on the outcome.
-Settlement = tuple[str, str, str, float | bool, object]
+
+class Settlement(NamedTuple):
+    job: str
+    ticket: str
+    outcome: Outcome
+    #: In milliseconds. None if the task did not start.
+    runtime: float | None = None
+
+
+def _settlements(settlements: Sequence[Settlement]) -> list[tuple[object, ...]]:
+    return [
+        (job, ticket, type(outcome).__name__, runtime or False, vars(outcome))
+        for job, ticket, outcome, runtime in settlements
+    ]
+
+
+@dataclass
+class Registration:
+    """What a worker tells the store about itself."""
+
+    id: str
+    hostname: str
+    policy: Policy
+    backlog: str
+    queues: Sequence[str] = ()
+    #: A queue is served only while all before it have nothing to start.
+    strict_order: bool = False
 
 
 class Grant(NamedTuple):
@@ -24,9 +51,11 @@ class Grant(NamedTuple):
     queue: str
     tenant: str
     tier: str
+    #: In milliseconds, by Redis's clock.
+    admitted_at: float
 
 
-class News(NamedTuple):
+class Announcements(NamedTuple):
     """What happened in a script, for the worker to announce."""
 
     #: Task, tenant, limit, group and wait in milliseconds.
@@ -49,64 +78,66 @@ class Renewal(NamedTuple):
     held: list[tuple[str, str, bool]]
     wait: float
     version_to_apply: str | None
-    news: News
+    announcements: Announcements
 
 
 def claim(
-    link: Link,
+    store: Store,
     *,
-    worker: str,
-    policy: str,
+    worker: Registration,
     serial: int,
     slots: int,
     queues: Sequence[tuple[str, float, float]],
     settlements: Sequence[Settlement],
 ) -> Call:
-    return link.prepare("claim", (worker, policy, serial, slots, queues, settlements))
+    return store.prepare("claim", (worker.id, worker.policy.digest, serial, slots, queues, _settlements(settlements)))
 
 
-def claimed(call: Call, worker: str) -> tuple[list[Claim], float | None, News]:
+def claimed(call: Call, worker: str) -> tuple[list[Claim], float | None, Announcements]:
     """The wait is in milliseconds, and None if Redis does not know this worker."""
     summary, *messages = call.reply()
-    rows, wait, *news = unpack(summary)
+    rows, wait, *announcements = unpack(summary)
     claims = [
-        Claim(Grant(worker, *row[:5]), row[5], row[6], message) for row, message in zip(rows, messages, strict=True)
+        Claim(Grant(worker, *granted), weight, stale, message)
+        for (*granted, weight, stale), message in zip(rows, messages, strict=True)
     ]
-    return claims, None if wait is False else wait, News(*news)
+    return claims, None if wait is False else wait, Announcements(*announcements)
 
 
 def start(
-    link: Link,
+    store: Store,
     *,
-    worker: str,
-    policy: str,
+    worker: Registration,
     longest: float,
     offers: Sequence[tuple[str, str, str]],
     settlements: Sequence[Settlement],
 ) -> Call:
-    return link.prepare("start", (worker, policy, longest * 1000, offers, settlements))
+    return store.prepare("start", (worker.id, worker.policy.digest, longest * 1000, offers, _settlements(settlements)))
 
 
-def answers(call: Call) -> tuple[list[list[Any]], News]:
-    rows, *news = unpack(call.reply())
-    return rows, News(*news)
+def answers(call: Call) -> tuple[list[list[Any]], Announcements]:
+    rows, *announcements = unpack(call.reply())
+    return rows, Announcements(*announcements)
 
 
-def renew(
-    link: Link, *, worker: str, lease: float, policy: Policy, hostname: str, queues: Sequence[str], backlog: str
-) -> Renewal:
+def renew(store: Store, worker: Registration, *, lease: float) -> Renewal:
     """A lease of 0 gives back whatever the worker holds, and leaves."""
-    record = {"policy": policy.digest, "hostname": hostname, "queues": queues, "backlog": backlog}
-    request = (worker, round(lease * 1000), record)
-    reply = link.call("renew", request) or link.call("renew", request, [policy.text])
+    record = {
+        "policy": worker.policy.digest,
+        "hostname": worker.hostname,
+        "queues": worker.queues,
+        "backlog": worker.backlog,
+    }
+    request = (worker.id, round(lease * 1000), record)
+    reply = store.call("renew", request) or store.call("renew", request, [worker.policy.text])
     held, wait, version, has_endings, pauses = reply
-    return Renewal(held, wait / 1000, version or None, News((), pauses, has_endings))
+    return Renewal(held, wait / 1000, version or None, Announcements((), pauses, has_endings))
 
 
-def notices(link: Link, worker: str, quiet: float) -> Iterator[str | None]:
+def notices(store: Store, worker: str, quiet: float) -> Iterator[str | None]:
     """Yields "subscribed", then each notice; None after ``quiet`` seconds without one. Ends on an outage."""
-    with link.client() as client, client.pubsub() as subscription:
-        subscription.subscribe(f"{link.prefix}worker:all", f"{link.prefix}worker:{worker}")
+    with store.client() as client, client.pubsub() as subscription:
+        subscription.subscribe(f"{store.prefix}worker:all", f"{store.prefix}worker:{worker}")
         awaiting_pong = False
         while True:
             message = subscription.get_message(timeout=quiet)
@@ -122,12 +153,13 @@ def notices(link: Link, worker: str, quiet: float) -> Iterator[str | None]:
             awaiting_pong = message is None
 
 
-def save_checkpoint(link: Link, grant: Grant, checkpoint: bytes, *, insist: bool) -> str:
+def save_checkpoint(store: Store, grant: Grant, checkpoint: bytes, *, insist: bool) -> str:
     """Returns "saved", "revoked" (saved, too) or "lease-lost"."""
     request = (grant.worker, grant.ticket, grant.job)
-    return str(link.call("checkpoint", request, [checkpoint], endlessly() if insist else (0,)))
+    return str(store.call("checkpoint", request, [checkpoint], endlessly() if insist else (0,)))
 
 
-def load_checkpoint(link: Link, task_id: str) -> bytes | None:
-    with link.client() as client:
-        return client.get(f"{link.prefix}checkpoint:{task_id}")  # type: ignore[no-any-return]
+def load_checkpoint(store: Store, grant: Grant) -> bytes | None:
+    with store.client() as client:
+        job = client.hget(f"{store.prefix}jobs", grant.job)
+        return job and client.get(f"{store.prefix}checkpoint:{unpack(job)['id']}")  # type: ignore[no-any-return]

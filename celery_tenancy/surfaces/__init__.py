@@ -1,1 +1,1 @@
-"""Layer 4: ``Tenancy``, the standalone limiters, metrics and the command line."""
+"""``Tenancy``, the standalone limiters, metrics and the command line."""

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from ..integration.runtime import Runtime
-from ..integration.slots import processors_of
-from ..rules.errors import ConfigurationError
-from ..rules.reports import Finding, QueueInfo, SlotInfo
-from ..rules.text import counted
+from ..app.connections import check_server
+from ..model.errors import ConfigurationError
+from ..model.reports import Finding, QueueInfo, SlotInfo
+from ..model.text import counted
 from ..store import reports
+from ..store.connection import Store
 from ..store.reports import Worker
 
 
-def _redis(runtime: Runtime) -> Iterator[Finding]:
-    server = reports.server(runtime.link)
+def _redis(store: Store) -> Iterator[Finding]:
+    server = reports.server(store)
     try:
-        runtime.check_server(server)
+        check_server(server, store.address)
     except ConfigurationError as error:
         problem, _, remedy = str(error).rpartition(". ")
         yield Finding("error", f"{problem}.", remedy)
@@ -40,7 +40,7 @@ def _redis(runtime: Runtime) -> Iterator[Finding]:
         )
 
 
-def _unserved(runtime: Runtime, queues: Sequence[QueueInfo], workers: Sequence[Worker]) -> Iterator[Finding]:
+def _unserved(store: Store, queues: Sequence[QueueInfo], workers: Sequence[Worker]) -> Iterator[Finding]:
     for queue in queues:
         if (size := queue.waiting + queue.scheduled) and not queue.workers:
             yield Finding(
@@ -48,8 +48,8 @@ def _unserved(runtime: Runtime, queues: Sequence[QueueInfo], workers: Sequence[W
                 f"No worker serves the queue {queue.name!r}, which has {counted(size, 'task')} waiting.",
                 f"Start a worker with -Q {queue.name}, or clear the queue.",
             )
-    policies = reports.policies(runtime.link, [worker.policy for worker in workers])
-    for name, task in sorted(reports.waiting_tasks(runtime.link)):
+    policies = reports.policies(store, [worker.policy for worker in workers])
+    for name, task in sorted(reports.waiting_tasks(store)):
         serving = [worker for worker in workers if name in worker.queues]
         if serving and not any(f"task:{task}" in policies[worker.policy]["entries"] for worker in serving):
             yield Finding(
@@ -59,11 +59,11 @@ def _unserved(runtime: Runtime, queues: Sequence[QueueInfo], workers: Sequence[W
             )
 
 
-def _clashes(runtime: Runtime, workers: Sequence[Worker]) -> Iterator[Finding]:
+def _clashes(store: Store, workers: Sequence[Worker]) -> Iterator[Finding]:
     hosts = {worker.policy: worker.hostname for worker in workers}
     seen: dict[str, tuple[object, str]] = {}
     clashes: dict[tuple[str, str], list[str]] = {}
-    for digest, policy in reports.policies(runtime.link, hosts).items():
+    for digest, policy in reports.policies(store, hosts).items():
         for name, entry in {**policy["rules"], **policy["entries"]}.items():
             first, host = seen.setdefault(name, (entry, hosts[digest]))
             if first != entry:
@@ -80,10 +80,9 @@ def _clashes(runtime: Runtime, workers: Sequence[Worker]) -> Iterator[Finding]:
         )
 
 
-def _slots(runtime: Runtime, infos: Sequence[SlotInfo]) -> Iterator[Finding]:
+def _slots(infos: Sequence[SlotInfo], tick_intervals: Mapping[str, float]) -> Iterator[Finding]:
     for info in infos:
-        interval = processors_of(runtime.app)[info.name].tick_interval
-        silent = info.last_tick is None or info.last_tick > 3 * interval + 5
+        silent = info.last_tick is None or info.last_tick > 3 * tick_intervals[info.name] + 5
         if silent and not (info.finished or info.running):
             since = "yet" if info.last_tick is None else f"for {info.last_tick:.0f} s"
             yield Finding(
@@ -99,13 +98,15 @@ def _slots(runtime: Runtime, infos: Sequence[SlotInfo]) -> Iterator[Finding]:
             )
 
 
-def examine(runtime: Runtime, queues: Sequence[QueueInfo], slots: Sequence[SlotInfo]) -> list[Finding]:
-    workers = reports.workers(runtime.link)
+def examine(
+    store: Store, queues: Sequence[QueueInfo], slots: Sequence[SlotInfo], tick_intervals: Mapping[str, float]
+) -> list[Finding]:
+    workers = reports.workers(store)
     findings = [
-        *_redis(runtime),
-        *_unserved(runtime, queues, workers),
-        *_clashes(runtime, workers),
-        *_slots(runtime, slots),
+        *_redis(store),
+        *_unserved(store, queues, workers),
+        *_clashes(store, workers),
+        *_slots(slots, tick_intervals),
     ]
     findings += [
         Finding(

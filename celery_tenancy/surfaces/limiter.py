@@ -7,11 +7,11 @@ import math
 import time
 from typing import Any
 
-from ..rules import settings
-from ..rules.limits import Decision, checked_cost, group_key, limit_name
-from ..rules.rates import RateText, parse_rate
-from ..rules.text import Duration, seconds
-from ..store import link
+from ..model import settings
+from ..model.limits import Decision, checked_cost, group_key, limit_name
+from ..model.rates import RateText, parse_rate
+from ..model.text import Duration, seconds
+from ..store import keys
 from ..store.limiter import LimiterCall
 
 #: ``wait`` looks again at least this often, since a limit can be raised or reset.
@@ -34,7 +34,7 @@ class _Limiter:
         self.rate = parse_rate(type(self).__name__, rate, algorithm, burst)
         self.name = f"{self.rate} {self.rate.algorithm}" if name is None else limit_name(name)
         self._what = f"Limit {self.name!r}"
-        prefix = link.key_prefix(settings.key_prefix("key_prefix", key_prefix), global_keyprefix)
+        prefix = keys.key_prefix(settings.key_prefix("key_prefix", key_prefix), global_keyprefix)
         self._call = LimiterCall(prefix, self.name, self.rate)
 
     def _checked(self, key: object, cost: float) -> tuple[str | None, float]:

@@ -8,8 +8,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..integration.runtime import runtime_of
-from ..rules.text import printable
+from ..app.extension import extension_of
+from ..model.text import printable
 from ..store import reports
 from .tenancy import Tenancy
 
@@ -56,7 +56,7 @@ class TenancyCollector(Collector):
                 "celery_tenancy_limit_hits", "Times that a limit held work back", labels=["queue", "tier", "limit"]
             ),
         }
-        for event, count in sorted(reports.events(runtime_of(self._app).link).items()):
+        for event, count in sorted(reports.events(extension_of(self._app).store).items()):
             counters[event.kind].add_metric([printable(event.queue), event.tier, event.label], count)
         yield from counters.values()
 

@@ -16,7 +16,7 @@ end
 
 -- The job must be out of its lane, and `gates` must have admitted it.
 local function begin(worker, ticket, number, job, lane, gates)
-  job.state, job.worker, job.ticket = 'running', worker, ticket
+  job.state, job.worker, job.ticket, job.started = 'running', worker, ticket, instant
   put(jobs, number, job)
   count_running(lane, 1)
   defer('HSET', prefix .. 'held:' .. worker, ticket, number)
@@ -40,7 +40,7 @@ local function free_slots(job, lane)
     state.slots = (state.slots or 1) > 1 and state.slots - 1 or nil
     freed[id] = true
   end
-  job.worker, job.ticket, job.slots, job.estimate = nil, nil, nil, nil
+  job.worker, job.ticket, job.slots, job.estimate, job.started = nil, nil, nil, nil, nil
 end
 
 local function record_failure(number, job, lane)
@@ -56,19 +56,20 @@ end
 
 local outcomes = {}
 
-function outcomes.completed(number, job, lane)
+function outcomes.Completed(number, job, lane)
   count_event('outcome', lane, 'completed')
   record_end(number, job, lane, 'COMPLETED')
   erase(number)
 end
 
-function outcomes.failed(number, job, lane)
+function outcomes.Failed(number, job, lane)
   record_failure(number, job, lane)
   erase(number)
 end
 
 -- A retry or a replacement was sent under the same id.
-function outcomes.continued(number, job, lane, label)
+function outcomes.Continued(number, job, lane, outcome)
+  local label = outcome.how
   count_event('outcome', lane, label)
   record_end(number, job, lane, label == 'retried' and 'SCHEDULED_FOR_RETRY' or 'COMPLETED', true)
   -- The replacement may be a plain task, whose end deletes nothing here.
@@ -76,28 +77,29 @@ function outcomes.continued(number, job, lane, label)
   erase(number)
 end
 
-function outcomes.cancelled(number, job, lane, detail)
-  cancel(number, job, lane, 'revoked', detail)
+function outcomes.Cancelled(number, job, lane, outcome)
+  cancel(number, job, lane, 'revoked', { outcome.terminated, outcome.signum or false })
 end
 
 -- Back to the place it had, with no delivery spent.
-function outcomes.returned(number, job, lane)
+function outcomes.Returned(number, job, lane)
   if job.revoked then return cancel(number, job, lane, 'revoked') end
   make_waiting(number, job, lane)
 end
 
--- detail: { milliseconds, the limit's name or false }
-function outcomes.retry_after(number, job, lane, detail)
+outcomes.Requeued = outcomes.Returned
+
+function outcomes.Postponed(number, job, lane, outcome)
   local held = { id = lane.kin }
   for _, gate in ipairs(gates_of(lane, job)) do
-    if gate.name == detail[2] then held = gate end
+    if outcome.limit and gate.name == outcome.limit then held = gate end
   end
   local state = change_gate(held.id)
-  state.hold = max(state.hold or 0, instant + detail[1])
-  outcomes.returned(number, job, lane)
+  state.hold = max(state.hold or 0, instant + outcome.milliseconds)
+  outcomes.Returned(number, job, lane)
 end
 
-function outcomes.died(number, job, lane)
+function outcomes.Died(number, job, lane)
   job.deaths = (job.deaths or 0) + 1
   if lane.broker then
     -- Whether the message comes back is the broker's affair. If it does, it is filed anew.
@@ -105,30 +107,30 @@ function outcomes.died(number, job, lane)
     unindex(number, job, lane)
     erase(number)
   elseif job.revoked or job.deaths < job.deliveries then
-    outcomes.returned(number, job, lane)
+    outcomes.Returned(number, job, lane)
   else
     record_failure(number, job, lane)
     hand_over(number, job, lane, 'lost', job.deaths)
   end
 end
 
--- The task's limits changed since the send. detail: { lane spec, costs }
-function outcomes.refiled(number, job, _, detail)
-  local lane = lane_for(detail[1])
-  job.lane, job.costs = lane.id, detail[2] or nil
-  outcomes.returned(number, job, lane)
+-- The task's limits changed since the send.
+function outcomes.Refiled(number, job, _, outcome)
+  local lane = lane_for(outcome.lane)
+  job.lane, job.costs = lane.id, outcome.costs
+  outcomes.Returned(number, job, lane)
 end
 
--- Each settlement is { job, ticket, outcome, runtime or false, detail }. A stale one does nothing.
+-- A stale settlement does nothing.
 local function settle(worker, settlements)
   for _, settlement in ipairs(settlements) do
-    local number = settlement[1]
+    local number, ticket, kind, runtime, outcome = unpack(settlement)
     local job = fetch(jobs, number)
-    if job and job.worker == worker and job.ticket == settlement[2] then
+    if job and job.worker == worker and job.ticket == ticket then
       local lane = fetch(lanes, job.lane)
-      if settlement[4] then correct_turn(lane, job.estimate, settlement[4]) end
+      if runtime then correct_turn(lane, job.estimate, runtime) end
       free_slots(job, lane)
-      outcomes[settlement[3]](number, job, lane, settlement[5])
+      outcomes[kind](number, job, lane, outcome)
     end
   end
   local words, at = { 'ZADD', TIMERS, 'XX', 'LT' }, tostring(now)

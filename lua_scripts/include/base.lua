@@ -13,14 +13,14 @@ local NONE = {}
 
 local prefix = KEYS[1]:sub(1, -#'meta' - 1)
 local request = decode(ARGV[1])
-local meta = call('HMGET', KEYS[1], 'offset', 'last', 'sequence', 'live_until', 'rules')
+local meta = call('HMGET', KEYS[1], 'offset', 'last', 'sequence', 'live_until', 'rules', 'stopped_at')
 
 -- Milliseconds that never run backwards: a step back in Redis's clock goes into the offset.
 local offset, last_seen = tonumber(meta[1]) or 0, tonumber(meta[2]) or 0
 local instant
 do
   local time = call('TIME')
-  instant = time[1] * 1000 + time[2] / 1000 + offset
+  instant = (tonumber(meta[6]) or time[1] * 1000 + time[2] / 1000) + offset
 end
 local stepped_back = instant < last_seen
 if stepped_back then

@@ -137,7 +137,7 @@ class Run:
             self.redis.client.client_kill_filter(_type=kind)
 
     def lose_replies(self):
-        digests, dice = [script(name).digest for name in ("send", "carry_on", "claim")], random.Random(self.seed)
+        digests, dice = [script(name).digest for name in ("send", "send_accepted", "claim")], random.Random(self.seed)
         self.proxy.loses = lambda request: any(digest in request for digest in digests) and dice.random() < 0.1
         time.sleep(2)
         self.proxy.loses = lambda request: False

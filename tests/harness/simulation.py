@@ -5,68 +5,60 @@ import itertools
 import json
 from types import SimpleNamespace
 
-from celery_tenancy import AbortableTask
-from celery_tenancy.integration.endings import write_endings
-from celery_tenancy.integration.runtime import runtime_of
-from celery_tenancy.rules.shares import Shares
-from celery_tenancy.store import controls, reports, work
+from celery_tenancy.app.extension import extension_of
+from celery_tenancy.control.results import Results
+from celery_tenancy.model.outcomes import Completed
+from celery_tenancy.store import clock, controls, reports, work
 from celery_tenancy.store.messages import Envelope
 from celery_tenancy.store.policy import Policy
+from celery_tenancy.tasks.base import own_tasks
+from celery_tenancy.worker.shares import Shares
 
 LONG_LEASE = 10**7
 _names = itertools.count()
 
 
-def skip_ahead(link, seconds):
-    with link.client() as client:
-        client.hincrby(f"{link.prefix}meta", "offset", round(seconds * 1000))
+def skip_ahead(store, seconds):
+    clock.advance(store, seconds)
 
 
 class ScriptWorker:
     def __init__(self, app, queues=("celery",), lease=LONG_LEASE):
-        self.runtime, self.queues, self.lease = runtime_of(app), list(queues), lease
-        self.link, self.id, self.serial, self.wait = self.runtime.link, f"simulated{next(_names)}", 0, 0
-        tasks = [task for task in app.tasks.values() if isinstance(task, AbortableTask)]
-        self.policy = Policy.of(self.runtime.settings, {task.plan: task.declared_rate for task in tasks})
-        self.shares = Shares(self.runtime.settings.scheduling)
+        extension, self.queues, self.lease = extension_of(app), list(queues), lease
+        self.store, self.id, self.serial, self.wait = extension.store, f"simulated{next(_names)}", 0, 0
+        self.policy = Policy.of(extension.settings, [task._tenancy for task in own_tasks(app).values()])
+        self.registration = work.Registration(self.id, self.id, self.policy, "redis", self.queues)
+        self.results = Results(app, extension.store, extension.queues, 30)
+        self.shares = Shares(extension.settings.scheduling)
         self.renew()
 
     @property
     def now(self):
-        return reports.now(self.link) / 1000
+        return reports.now(self.store) / 1000
 
     def renew(self, lease=None):
         lease = self.lease if lease is None else lease
-        renewal = work.renew(
-            self.link,
-            worker=self.id,
-            lease=lease,
-            policy=self.policy,
-            hostname=self.id,
-            queues=self.queues,
-            backlog="redis",
-        )
+        renewal = work.renew(self.store, self.registration, lease=lease)
         if renewal.version_to_apply:
-            controls.apply_policy(self.link, renewal.version_to_apply)
+            controls.apply_policy(self.store, renewal.version_to_apply)
         return renewal
 
     def call(self, slots, settlements=(), resend=False):
         self.serial += not resend
         call = work.claim(
-            self.link,
-            worker=self.id,
-            policy=self.policy.digest,
+            self.store,
+            worker=self.registration,
             serial=self.serial,
             slots=slots,
             queues=[(name, self.shares.clock(name), self.shares.stride(name)) for name in self.queues],
             settlements=list(settlements),
         )
         claims, self.wait, news = work.claimed(call, self.id)
-        with self.link.client() as client:
+        with self.store.client() as client:
             # The script's own time: a stall of this process must not shift it.
-            at = int(client.hget(f"{self.link.prefix}meta", "last")) / 1000
+            at = int(client.hget(f"{self.store.prefix}meta", "last")) / 1000
         if news.has_endings:
-            write_endings(self.runtime, self.queues)
+            self.results.write_owed(self.queues)
         return [self._describe(claim, at) for claim in claims]
 
     def _describe(self, claim, at):
@@ -91,9 +83,9 @@ class ScriptWorker:
             claims += self.call(slots - len(claims))
         return claims
 
-    def settlement(self, claim, outcome="completed", seconds=0.01, detail=False):
+    def settlement(self, claim, outcome=None, seconds=0.01):
         self.shares.correct(claim.queue, claim.estimate, seconds * 1000)
-        return claim.job, claim.ticket, outcome, seconds * 1000, detail
+        return work.Settlement(claim.job, claim.ticket, outcome or Completed(), seconds * 1000)
 
     def settle(self, claim, *how, **more):
         self.call(0, [self.settlement(claim, *how, **more)])
@@ -112,7 +104,7 @@ class ScriptWorker:
             if len(started) == count or (timer is None and not running):
                 break
             then = min(filter(None, (timer, running and running[0][0])))
-            skip_ahead(self.link, max(then - now, 0))
+            skip_ahead(self.store, max(then - now, 0))
             while running and running[0][0] <= then:
                 claim = heapq.heappop(running)[2]
                 settlements.append(self.settlement(claim, seconds=seconds(claim)))

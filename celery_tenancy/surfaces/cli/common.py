@@ -13,10 +13,10 @@ import click
 from kombu.exceptions import OperationalError
 from redis.exceptions import RedisError
 
-from ...integration.runtime import runtime_of
-from ...rules.errors import ConfigurationError, InvalidTask, NotFound, TenancyError
-from ...rules.rates import parse_duration
-from ...rules.text import printable
+from ...app.extension import extension_of
+from ...model.errors import ConfigurationError, InvalidTask, NotFound, TenancyError
+from ...model.rates import parse_duration
+from ...model.text import printable
 from ..tenancy import Tenancy
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,7 +61,7 @@ def tenancy() -> None:
 def open_tenancy() -> Tenancy:
     root = click.get_current_context().find_root()
     app = root.obj.app
-    if not root.params.get("app") and not runtime_of(app).in_use:
+    if not root.params.get("app") and not extension_of(app).in_use:
         raise Failure("Name the Celery app: celery -A proj tenancy ...", BAD_INPUT)
     app.loader.import_default_modules()
     return Tenancy(app)

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from ...rules.errors import NotFound, StoreUnavailable
-from ...rules.reports import TaskStatus
-from ...rules.text import span
+from ...model.errors import NotFound, StoreUnavailable
+from ...model.reports import TaskStatus
+from ...model.text import span
 from ..tenancy import Tenancy
 from .common import BAD_INPUT, PROBLEM, Failure, answer, json_option, open_tenancy, tenancy
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from ...rules.text import counted
+from ...model.text import counted
 from .common import answer, confirm, json_option, open_tenancy, tenancy, yes_option
 from .reporting import show
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from ...rules.errors import NotFound
-from ...rules.reports import Counts
-from ...rules.settings import OVERRIDABLE
-from ...rules.text import counted, plain
+from ...model.errors import NotFound
+from ...model.reports import Counts
+from ...model.settings import OVERRIDABLE
+from ...model.text import counted, plain
 from ..tenancy import Tenancy
 from .common import (
     BAD_INPUT,

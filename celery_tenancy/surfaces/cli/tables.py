@@ -9,8 +9,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ...rules.reports import Finding, LimitInfo, QueueInfo, SlotInfo, TenantInfo
-from ...rules.text import printable, span
+from ...model.reports import Finding, LimitInfo, QueueInfo, SlotInfo, TenantInfo
+from ...model.text import printable, span
 
 #: A terminal narrower than this gets fewer columns.
 WIDE = 120

@@ -1,0 +1,1 @@
+"""What the package keeps for each Celery app."""

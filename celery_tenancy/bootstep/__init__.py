@@ -1,0 +1,1 @@
+"""Puts a worker's parts together, and joins them to ``celery worker``."""

@@ -1,0 +1,1 @@
+"""Every touch of a private part of Celery or the libraries under it."""

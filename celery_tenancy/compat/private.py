@@ -1,0 +1,158 @@
+"""Every touch of a private part of Celery or the libraries under it. ``tests/compat`` pins each one."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from celery import canvas
+from celery.app import utils as app_utils
+from kombu.transport.pyamqp import Channel as AmqpChannel
+from kombu.transport.redis import QoS as RedisQoS
+from kombu.transport.virtual import QoS as VirtualQoS
+from kombu.utils.encoding import bytes_to_str
+
+#: The class behind ``chain(...)`` and ``a | b``.
+Chain: Any = canvas._chain
+
+
+def registered_task(app: Any, name: str) -> Any:
+    """Unlike ``app.tasks``, this does not finalize the app."""
+    return app._tasks.get(name)
+
+
+def configuration_keys(app: Any) -> tuple[str, list[tuple[str, Any]]]:
+    """The app's namespace, and each key with the mapping that holds it, in order of precedence."""
+    app.conf.get("broker_url")  # loads a configuration that is still pending
+    conf = app._conf.data if hasattr(type(app._conf), "data") else app._conf
+    return conf.prefix or "", [(key, mapping) for mapping in conf.maps for key in list(mapping) if isinstance(key, str)]
+
+
+def redis_pool(connection: Any) -> Any:
+    """The pool that kombu would use, with its TLS, Sentinel and credential options, made without connecting."""
+    channel = object.__new__(connection.transport.Channel)
+    channel.connection = connection.transport
+    for option in set(channel.from_transport_options) & set(connection.transport_options):
+        setattr(channel, option, connection.transport_options[option])
+    return channel._get_pool()
+
+
+def socket_of(redis_connection: Any) -> int:
+    return int(redis_connection._sock.fileno())
+
+
+def library_errors(connection: Any) -> Any:
+    """A context in which the transport's errors become kombu's ``OperationalError``."""
+    return connection._reraise_as_library_errors()
+
+
+def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
+    backend._call_task_errbacks(request, error, None)
+
+
+def keep_chord_claims(backend: Any) -> None:
+    """On Celery 5.7 a chord's last member claims the callback. After a resend it would not know its own claim."""
+    script: Any = getattr(backend, "_chord_part_return_script", None)
+
+    def part_return(keys: list[bytes], args: list[Any], client: Any) -> list[Any]:
+        returned, added, size, claimed = script(keys=keys, args=args, client=client)
+        if size and not claimed and returned == int(size) + int(added or 0):
+            claimed = bytes_to_str(client.get(keys[-1])) == args[-1]
+        return [returned, added, size, claimed]
+
+    if script:
+        backend._chord_part_return_script = part_return
+
+
+def ack_together(channel: Any, messages: Iterable[Any]) -> None:
+    """On Redis and RabbitMQ this takes one write, where kombu takes one for each message."""
+    if isinstance(getattr(channel, "qos", None), RedisQoS):
+        _ack_in_pipeline(channel, messages)
+        return
+    with _one_write(channel.connection.transport) if isinstance(channel, AmqpChannel) else contextlib.nullcontext():
+        for message in messages:
+            message.ack()
+
+
+@contextlib.contextmanager
+def _one_write(transport: Any) -> Iterator[None]:
+    frames = bytearray()
+    write, transport._write = transport._write, frames.extend
+    try:
+        yield
+    finally:
+        transport._write = write
+        transport.write(frames)
+
+
+def _ack_in_pipeline(channel: Any, messages: Iterable[Any]) -> None:
+    with channel.conn_or_acquire() as client, client.pipeline() as pipeline:
+        for message in messages:
+            channel.qos._remove_from_indices(message.delivery_tag, pipeline)
+        pipeline.execute()
+    for message in messages:
+        VirtualQoS.ack(channel.qos, message.delivery_tag)
+        message._state = "ACK"
+
+
+def forget_payload(message: Any) -> None:
+    message._decoded_cache = None
+
+
+def hide_settings(pattern: str) -> None:
+    """Has ``celery report`` and ``inspect conf`` mask these settings too."""
+    names = vars(app_utils)
+    names["HIDDEN_SETTINGS"] = re.compile(f"{names['HIDDEN_SETTINGS'].pattern}|{pattern}", re.IGNORECASE)
+
+
+def pool_size(pool: Any) -> int:
+    # On Celery 5.6 a green pool's num_processes is the number in use.
+    return int(pool._pool.size if pool.is_green else pool.num_processes)
+
+
+def child_pids(pool: Any) -> list[int]:
+    if pool.is_green:
+        return []
+    return [process.pid for process in list(getattr(pool._pool, "_pool", ()))]
+
+
+def remember_job(request: Any, job: Any) -> None:
+    """``Request.terminate`` reaches the pool's job through this."""
+    request._apply_result = None if job is None else weakref.ref(job)
+
+
+def on_revoked_announcement(request_class: Any, replacement: Callable[[Any, bool, Any], None]) -> Any:
+    """A subclass that leaves announcing a revoke to us, so that it comes once the task has stopped."""
+
+    def announce(request: Any, _reason: str, terminated: bool, signum: Any, _expired: bool) -> None:
+        request._already_revoked = True
+        replacement(request, terminated, signum)
+
+    return type(request_class.__name__, (request_class,), {"_announce_revoked": announce})
+
+
+def was_cancelled(request: Any) -> bool:
+    """Whether the worker stopped it, for a cold shutdown or a lost connection."""
+    return bool(request._already_cancelled)
+
+
+def finish_writes(pool: Any) -> None:
+    """Takes the place of a prefork pool's ``flush``, which forgets jobs on a reconnection with no callback.
+
+    Each job has a slot, so none needs dropping. Only a write that the event loop left half done must be ended.
+    """
+    for job in list(pool._pool._cache.values()):
+        writer = getattr(job, "_writer", None) and job._writer()
+        if writer in pool._pool._active_writers:
+            pool._pool._flush_writer(job._write_to, writer)
+
+
+def when_job_exits(job: Any, callback: Callable[[Any], None]) -> None:
+    """The threads and gevent pools call nothing back if Celery's tracer raises."""
+    if hasattr(job, "f"):
+        job.f.add_done_callback(callback)
+    elif hasattr(job, "link"):
+        job.link(callback)

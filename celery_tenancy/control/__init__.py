@@ -1,0 +1,1 @@
+"""Cancelling and purging, and the results that tasks are then owed."""

@@ -1,0 +1,60 @@
+"""How an attempt ends. The scripts know each outcome by its class's name, and read its fields by theirs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Outcome:
+    pass
+
+
+class Completed(Outcome):
+    """The task returned, or ignored its message."""
+
+
+class Failed(Outcome):
+    """Celery has stored the failure."""
+
+
+class Returned(Outcome):
+    """Back to the place that it had, with no delivery spent."""
+
+
+class Requeued(Outcome):
+    """It raised ``Reject(requeue=True)``."""
+
+
+class Died(Outcome):
+    """Its process or worker died, which spends a delivery."""
+
+
+@dataclass(frozen=True)
+class Continued(Outcome):
+    """Another task was sent under the same id."""
+
+    #: "retried" or "replaced".
+    how: str
+
+
+@dataclass(frozen=True)
+class Postponed(Outcome):
+    """It raised ``RetryAfter``."""
+
+    milliseconds: float
+    limit: str | None
+
+
+@dataclass(frozen=True)
+class Cancelled(Outcome):
+    terminated: bool = False
+    signum: int | None = None
+
+
+@dataclass(frozen=True)
+class Refiled(Outcome):
+    """The task's limits changed since the send, so the job moves to another lane."""
+
+    lane: tuple[object, ...]
+    costs: list[float]

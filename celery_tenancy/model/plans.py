@@ -1,0 +1,163 @@
+"""A task's plan: how its arguments give a tenant, groups and costs."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import ConfigurationError, InvalidTask, InvalidTenant
+from .limits import Limit, RateLimit, Source, checked_cost, group_key
+from .rates import Rate
+from .tenants import tenant_id
+from .text import brief, suggestion
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def _label(source: Source) -> str:
+    return source if isinstance(source, str) else getattr(source, "__name__", type(source).__name__)
+
+
+class Reader:
+    """Reads one value from a call: an argument by its name, or what a function makes of them all."""
+
+    def __init__(self, what: str, source: object, signature: inspect.Signature) -> None:
+        self.what, self.signature = what, signature
+        if not (isinstance(source, str) or callable(source)):
+            raise ConfigurationError(f"{what} must be an argument's name or a function, not {brief(source)}.")
+        self.source: Source = source
+        self.position: int | None = None
+        self.default: object = None
+        self.may_be_none = True
+        if isinstance(source, str):
+            self._locate(source)
+
+    def _locate(self, name: str) -> None:
+        parameters = self.signature.parameters.values()
+        named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+        if name in named:
+            parameter = named[name]
+            self.position = list(named).index(name) if parameter.kind in _POSITIONAL else None
+            self.default = None if parameter.default is parameter.empty else parameter.default
+            self.may_be_none = parameter.default is None
+        elif not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            raise ConfigurationError(f"{self.what} is {name!r}, which names no argument. {suggestion(name, named)}")
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        if isinstance(self.source, str):
+            if self.position is not None and self.position < len(args):
+                return args[self.position]
+            return kwargs.get(self.source, self.default)
+        try:
+            try:
+                return self.source(*args, **kwargs)
+            except TypeError:
+                # The function may name its parameters differently, or count on the task's defaults.
+                bound = self.signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                return self.source(*bound.args, **bound.kwargs)
+        except Exception as error:
+            raise InvalidTask(f"{self.what}: {_label(self.source)} raised {brief(error)}.") from error
+
+
+@dataclass(frozen=True)
+class Use:
+    """One limit as one task uses it. A reader of None stands for the tenant."""
+
+    limit: Limit
+    name: str
+    by: tuple[Reader | None, ...]
+    cost: Reader | None
+
+
+class Plan:
+    def __init__(
+        self,
+        task: str,
+        signature: inspect.Signature,
+        *,
+        tenant_key: object,
+        limits: object,
+        rate: Rate | None,
+        has_tenant: bool,
+    ) -> None:
+        self.task, self.signature, self.has_tenant = task, signature, has_tenant
+        #: Celery's own ``rate_limit``.
+        self.rate = rate
+        self.tenant_reader = None if tenant_key is None else Reader(f"{task}: tenant_key", tenant_key, signature)
+        declared = [limits] if isinstance(limits, Limit) else limits or []
+        if not isinstance(declared, (list, tuple)) or not all(isinstance(limit, Limit) for limit in declared):
+            raise ConfigurationError(
+                f"{task}: limits must be a list of RateLimit and ConcurrencyLimit, not {limits!r}."
+            )
+        self.uses: list[Use] = []
+        for limit in declared:
+            self.uses.append(self._use(limit))
+        # In the order of their names, so that reordering the limits leaves waiting tasks as they are.
+        by_name = sorted(self.uses, key=lambda use: use.name)
+        self.grouped = [use for use in by_name if use.by]
+        self.priced = [use for use in by_name if use.cost]
+        self.shape = self._shape()
+
+    def _use(self, limit: Limit) -> Use:
+        taken = {use.name for use in self.uses}
+        if limit.name in taken:
+            raise ConfigurationError(f"{self.task}: the limit {limit.name!r} is listed twice.")
+        kind = "rate" if isinstance(limit, RateLimit) else "concurrency"
+        name = limit.name or f"{self.task}:{kind}" + "".join(f"/{_label(source)}" for source in limit.by)
+        while name in taken:
+            name += "+"
+        what = f"{self.task}: limit {name!r}"
+        by_tenant = "tenant" not in self.signature.parameters
+        by = tuple(
+            None if source == "tenant" and by_tenant else Reader(f"{what}: by", source, self.signature)
+            for source in limit.by
+        )
+        cost = None if isinstance(limit.cost, (int, float)) else Reader(f"{what}: cost", limit.cost, self.signature)
+        return Use(limit, name, by, cost)
+
+    def _shape(self) -> str | None:
+        """Changes whenever the groups and costs that were read at a send stop meaning the same."""
+        parts = [(use.name, [_label(source) for source in use.limit.by]) for use in self.grouped]
+        parts += [(use.name, ["cost", _label(use.cost.source)]) for use in self.priced if use.cost]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:8] if parts else None
+
+    def tenant(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], named: str | None, inherited: str | None
+    ) -> str | None:
+        reader = self.tenant_reader
+        if reader is None:
+            return named or inherited
+        value = reader(args, kwargs)
+        if value is None and (named or inherited or reader.may_be_none):
+            return named or inherited
+        keyed = tenant_id(value, f"{reader.what} {_label(reader.source)!r}")
+        if named and named != keyed:
+            raise InvalidTenant(f"{self.task}: the call names tenant {named!r}, but tenant_key gives {keyed!r}.")
+        return keyed
+
+    def groups(self, args: Sequence[Any], kwargs: Mapping[str, Any], tenant: str | None) -> tuple[str, ...]:
+        return tuple(
+            group_key(
+                f"{self.task}: limit {use.name!r} by {', '.join(map(_label, use.limit.by))}",
+                [reader(args, kwargs) if reader else tenant for reader in use.by],
+            )
+            for use in self.grouped
+        )
+
+    def costs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[float]:
+        return [
+            checked_cost(use.cost.what, use.cost(args, kwargs), use.limit.allowance)
+            for use in self.priced
+            if use.cost and isinstance(use.limit, RateLimit)
+        ]
+
+    def name_of(self, limit: Limit | str) -> str:
+        wanted = limit if isinstance(limit, str) else limit.name
+        for use in self.uses:
+            if use.limit is limit or use.name == wanted:
+                return use.name
+        raise InvalidTask(f"{self.task} raised RetryAfter for {limit!r}, which is not among its limits.")

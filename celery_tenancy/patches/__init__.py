@@ -1,0 +1,1 @@
+"""Every change to Celery's classes and objects."""

@@ -1,0 +1,110 @@
+"""Every method of Celery's that the package wraps. Each wrapper leaves alone an app that does not use the package.
+
+Some are on Celery's classes, because ``send_task`` and ``revoke`` can come before any task is bound to an app.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping
+from enum import Enum, auto
+from functools import wraps
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import celery
+from celery import signals
+from celery.app.control import Control
+from celery.backends.base import Backend
+from celery.bin.purge import purge as purge_command
+from celery.bin.worker import worker as worker_command
+from celery.worker.control import Panel
+from celery.worker.worker import WorkController
+from kombu.utils import functional
+
+from ..compat import private
+from ..sending import canvas, capture
+from ..slots.beat import drive_slot_processors
+from ..tasks.abort_channel import prepare_child
+from . import command_line, remote_control, worker
+
+
+class Moment(Enum):
+    IMPORT = auto()
+    #: A worker makes its boot steps.
+    BOOT = auto()
+    #: A worker has connected to the broker, for the first time or again.
+    CONNECT = auto()
+
+
+class Patch(NamedTuple):
+    moment: Moment
+    #: The class, object or dict, or the path to it from the worker's consumer.
+    owner: Any
+    name: str
+    #: Takes the original, then the consumer unless the moment is IMPORT, then the original's arguments.
+    wrapper: Callable[..., Any]
+    applies: Callable[[Any], bool] = lambda consumer: True
+
+
+IMPORT, BOOT, CONNECT = Moment
+PATCHES = (
+    Patch(IMPORT, celery.Celery, "send_task", capture.send_task),
+    Patch(IMPORT, private.Chain, "run", canvas.chain_run),
+    Patch(IMPORT, private.Chain, "set", canvas.set_options),
+    Patch(IMPORT, celery.group, "apply_async", canvas.apply_async),
+    Patch(IMPORT, celery.group, "set", canvas.set_options),
+    Patch(IMPORT, celery.chord, "apply_async", canvas.apply_async),
+    Patch(IMPORT, celery.chord, "run", canvas.chord_run),
+    Patch(IMPORT, celery.chord, "set", canvas.set_options),
+    Patch(IMPORT, Backend, "chord_error_from_stack", canvas.chord_error),
+    Patch(IMPORT, Control, "broadcast", remote_control.broadcast),
+    Patch(IMPORT, Control, "purge", remote_control.purge),
+    Patch(IMPORT, Panel.data, "revoke", remote_control.on_revoke),
+    Patch(IMPORT, Panel.data, "terminate", remote_control.on_terminate),
+    Patch(IMPORT, Panel.data, "rate_limit", remote_control.on_rate_limit),
+    Patch(IMPORT, purge_command, "callback", command_line.purge),
+    Patch(IMPORT, worker_command, "callback", command_line.worker),
+    Patch(IMPORT, WorkController, "setup_queues", worker.setup_queues),
+    Patch(IMPORT, WorkController, "setup_includes", worker.setup_includes),
+    Patch(BOOT, "controller", "wait_for_soft_shutdown", worker.begin_shutdown),
+    Patch(BOOT, "controller", "signal_consumer_close", worker.begin_shutdown),
+    Patch(BOOT, "", "add_task_queue", worker.change_queues),
+    Patch(BOOT, "", "cancel_task_queue", worker.change_queues),
+    Patch(BOOT, functional, "sleep", worker.sleep, worker.is_green),
+    Patch(CONNECT, "pool", "flush", worker.flush_pool, worker.has_async_children),
+    Patch(CONNECT, "pool._pool", "_event_process_exit", worker.on_child_exit, worker.has_async_children),
+    Patch(CONNECT, "task_consumer.channel.qos", "can_consume", worker.can_consume, worker.disables_prefetch),
+    Patch(CONNECT, "connection", "drain_events", worker.drain_tasks, worker.blocks_on_redis),
+    Patch(CONNECT, "event_dispatcher.connection", "drain_events", worker.drain_events, worker.blocks_on_events),
+)
+
+
+def _wrapped(original: Any, wrapper: Callable[..., Any], *context: Any) -> Any:
+    if getattr(original, "tenancy_wrapper", None) is wrapper:
+        return original
+
+    @wraps(original)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        return wrapper(original, *context, *args, **options)
+
+    vars(wrapped)["tenancy_wrapper"] = wrapper
+    return wrapped
+
+
+def apply(moment: Moment, *consumer: Any) -> None:
+    for patch in PATCHES:
+        if patch.moment is moment and (not consumer or patch.applies(*consumer)):
+            owner = patch.owner
+            if isinstance(owner, str):
+                owner = attrgetter(owner)(*consumer) if owner else consumer[0]
+            if isinstance(owner, MutableMapping):
+                owner[patch.name] = _wrapped(owner[patch.name], patch.wrapper)
+            else:
+                setattr(owner, patch.name, _wrapped(getattr(owner, patch.name), patch.wrapper, *consumer))
+
+
+def install() -> None:
+    apply(IMPORT)
+    private.hide_settings("tenancy_redis")
+    signals.beat_init.connect(drive_slot_processors)
+    signals.worker_process_init.connect(prepare_child)

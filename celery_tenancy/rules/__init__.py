@@ -1,1 +1,0 @@
-"""Layer 1: plain values and rules, with no I/O."""

@@ -1,0 +1,192 @@
+"""From a Celery message to a job in the Redis backlog. The broker backlog overrides ``prepare`` and ``publish_all``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from celery.utils.time import maybe_make_aware
+from kombu import compression, serialization
+from kombu.utils.functional import maybe_list
+
+from .. import signals
+from ..app.queues import Queues
+from ..app.tiers import Tiers
+from ..compat import private
+from ..model.errors import EnqueueRefused, InvalidTask
+from ..model.plans import Plan
+from ..model.tenants import is_encodable
+from ..model.text import brief
+from ..store.backlog import Job, LaneSpec, Placement, enqueue, stamp_mark
+from ..store.connection import ONCE_MORE, Store, endlessly, insist
+from ..store.messages import Envelope
+from ..tasks.attempt import current_attempt, is_concluding
+from ..tasks.base import AbortableTask
+
+#: The header that ties a message in the broker to its job.
+JOB = "tenancy_job"
+#: The header for a priority, since kombu stamps a missing one as 0, which is the highest.
+PRIORITY = "tenancy_priority"
+#: The header of a message that a limit sent back. It holds the eta that the sender gave, or "".
+DEFERRED = "tenancy_deferred"
+
+DEFAULT_PRIORITY, LOWEST_PRIORITY = 5, 9
+LONGEST_TASK_ID = 1024
+_NOT_PROPERTIES = frozenset(
+    {"exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers", "timeout"}
+    | {"confirm_timeout", "expiration", "redelivered", "delivery_mode", "argsrepr", "kwargsrepr"}
+)
+
+#: Set while the worker's main process sends on a task's behalf.
+on_behalf_of_task: ContextVar[bool] = ContextVar("on_behalf_of_task", default=False)
+
+
+def timestamp(what: str, moment: Any) -> float | None:
+    if moment is None:
+        return None
+    try:
+        return maybe_make_aware(datetime.fromisoformat(moment.replace("Z", "+00:00"))).timestamp()
+    except (AttributeError, OverflowError, ValueError) as error:
+        raise InvalidTask(f"{what} is not a date and time: {brief(moment)}") from error
+
+
+def checked_priority(priority: Any) -> int:
+    if priority is None:
+        return DEFAULT_PRIORITY
+    if str(priority) not in [str(each) for each in range(LOWEST_PRIORITY + 1)]:
+        raise InvalidTask(
+            f"priority must be a whole number from 0 (first) to {LOWEST_PRIORITY}, not {brief(priority)}."
+        )
+    return int(priority)
+
+
+def stamp_marks(stamps: Mapping[str, Any]) -> list[str]:
+    return [stamp_mark(header, value) for header, values in stamps.items() for value in maybe_list(values) or ()]
+
+
+def lane_of(
+    plan: Plan,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    tenant: str | None,
+    *,
+    tiers: Tiers | None,
+    queue: str,
+    routable: bool = False,
+    priority: int = DEFAULT_PRIORITY,
+) -> tuple[LaneSpec, list[float]]:
+    """The lane of one call, and its costs."""
+    groups = plan.groups(args, kwargs, tenant) if plan.grouped else False
+    costs = plan.costs(args, kwargs) if plan.priced else []
+    owner = str(tenant) if tenant and plan.has_tenant else ""
+    tier, resolved_at = tiers.for_send(owner) if owner and tiers else (None, 0)
+    return LaneSpec(
+        plan.task, owner, tier or False, queue, routable, priority, plan.shape or False, groups, resolved_at
+    ), costs
+
+
+def job_of(task: AbortableTask, headers: Mapping[str, Any], lane: LaneSpec, costs: list[float]) -> Job:
+    task_id, stamps = str(headers["id"]), headers.get("stamps")
+    if len(task_id) > LONGEST_TASK_ID or not is_encodable(task_id):
+        raise InvalidTask(f"A task's id must be text of at most {LONGEST_TASK_ID} characters, not {brief(task_id)}")
+    return Job(
+        lane,
+        task_id,
+        task.max_deliveries,
+        costs,
+        stamp_marks(stamps) if stamps else [],
+        bool(headers.get("retries")),
+        timestamp("eta", headers.get("eta")),
+        timestamp("expires", headers.get("expires")),
+    )
+
+
+@dataclass(slots=True)
+class Send:
+    """A job for the store, a call of ``Producer.publish``, or both."""
+
+    job: Job | None
+    body: Any = None
+    publish: dict[str, Any] | None = None
+    retry_policy: dict[str, Any] | None = None
+
+
+def _pauses(policy: dict[str, Any] | None) -> Iterator[float]:
+    """Celery's ``task_publish_retry_policy``."""
+    yield from ONCE_MORE
+    if policy is not None:
+        most, tries = policy.get("max_retries"), 1
+        while most is None or tries < most:
+            yield min(
+                policy.get("interval_start", 0) + tries * policy.get("interval_step", 0.2),
+                policy.get("interval_max", 1),
+            )
+            tries += 1
+
+
+class Backlog:
+    #: Whether the broker holds the messages.
+    in_broker = False
+
+    def __init__(self, app: Any, store: Store, tiers: Tiers, queues: Queues) -> None:
+        self.app, self.store, self.tiers, self.queues = app, store, tiers, queues
+
+    def prepare(
+        self, task: AbortableTask, tenant: str | None, queue: str, routable: bool, body: Any, options: dict[str, Any]
+    ) -> Send:
+        """Takes the arguments of a ``Producer.publish`` that Celery meant to make."""
+        headers, priority = options["headers"], checked_priority(options.get("priority"))
+        lane = lane_of(
+            task._tenancy, body[0], body[1], tenant, tiers=self.tiers, queue=queue, routable=routable, priority=priority
+        )
+        job = job_of(task, headers, *lane)
+        data: bytes | str
+        content_type, encoding, data = serialization.dumps(body, options["serializer"])
+        if options["compression"]:
+            data, headers["compression"] = compression.compress(data, options["compression"])
+        properties = {key: value for key, value in options.items() if value is not None and key not in _NOT_PROPERTIES}
+        job.message = Envelope(headers, properties, content_type, encoding, data).pack()
+        return Send(job, retry_policy=options["retry_policy"] if options["retry"] else None)
+
+    def deliver(self, sends: list[Send], producer: Any = None, *, accepted: bool = False) -> None:
+        """Nothing is published unless every job is accepted."""
+        jobs = [send.job for send in sends if send.job]
+        attempt = current_attempt.get()
+        if attempt and attempt.grant and attempt.handing_over == "retried":
+            for job in jobs:
+                job.follows = attempt.grant.job
+        placements = self._store(jobs, sends[0].retry_policy, not accepted and self._is_new_work()) if jobs else []
+        self.publish_all(sends, placements, producer)
+        if attempt and attempt.handing_over:
+            attempt.successor = attempt.handing_over
+
+    def publish_all(self, sends: list[Send], placements: list[Placement], producer: Any) -> None:
+        for send in sends:
+            if send.publish:
+                self.publish(send.body, send.publish, producer)
+
+    def publish(self, body: Any, options: dict[str, Any], producer: Any) -> None:
+        def publish() -> None:
+            with self.app.producer_or_acquire(producer) as real, private.library_errors(real.connection):
+                real.publish(body, **options)
+
+        insist(publish) if is_concluding() else publish()
+
+    def _is_new_work(self) -> bool:
+        """What a running task sends was accepted along with that task."""
+        running = self.app.current_worker_task
+        return not on_behalf_of_task.get() and (running is None or running.request.is_eager)
+
+    def _store(self, jobs: list[Job], retry_policy: dict[str, Any] | None, guarded: bool) -> list[Placement]:
+        def patience() -> Iterable[float]:
+            return endlessly() if is_concluding() else _pauses(retry_policy)
+
+        try:
+            return enqueue(self.store, jobs, patience, guarded=guarded, broker=self.in_broker)
+        except EnqueueRefused as refusal:
+            task = private.registered_task(self.app, jobs[0].lane.task)
+            signals.enqueue_refused.send(sender=task, tenant=refusal.tenant, exception=refusal)
+            raise

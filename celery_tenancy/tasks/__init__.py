@@ -1,0 +1,1 @@
+"""The base classes, and what a task has while it runs."""

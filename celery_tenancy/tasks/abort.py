@@ -1,0 +1,147 @@
+"""The abort signal that a running task reads."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from ..model.errors import Aborted
+from ..model.text import Duration, seconds
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+REVOKED, SHUTDOWN, LEASE_LOST = "revoked", "shutdown", "lease-lost"
+# A later reason replaces an earlier one only if it is more final.
+_FINALITY = {None: 0, SHUTDOWN: 1, LEASE_LOST: 2, REVOKED: 3}
+
+
+class AbortSignal:
+    """Fires once, and never clears. Reading ``aborted`` and ``reason`` does no I/O."""
+
+    __slots__ = ("_callbacks", "_waiters", "aborted", "reason")
+
+    def __init__(self) -> None:
+        self.aborted = False
+        self.reason: str | None = None
+        self._waiters: list[threading.Event] = []
+        self._callbacks: list[Callable[[], object]] = []
+
+    def raise_if_aborted(self) -> None:
+        if self.reason:
+            raise Aborted(self.reason)
+
+    def wait(self, timeout: Duration | None = None) -> bool:
+        """Sleeps until the signal fires or the time is up, and returns whether it fired."""
+        event = threading.Event()
+        self._waiters.append(event)
+        try:
+            if not self.aborted:
+                overdue = isinstance(timeout, (int, float)) and timeout < 0
+                event.wait(0 if overdue else None if timeout is None else seconds("timeout", timeout))
+        finally:
+            self._waiters.remove(event)
+        return self.aborted
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        """Calls ``callback()`` once when the signal fires, from another thread; at once if it has fired."""
+        self._callbacks.append(callback)
+        if self.aborted:
+            self._run_callbacks()
+
+    def remove_callback(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(ValueError):
+            self._callbacks.remove(callback)
+
+    def run(self, awaitable: Awaitable[T]) -> T:
+        """Runs a coroutine to its end. If the signal fires first, it is cancelled and ``Aborted`` is raised."""
+
+        async def guarded() -> T:
+            loop, work = asyncio.get_running_loop(), asyncio.ensure_future(awaitable)
+
+            def cancel() -> None:
+                with contextlib.suppress(RuntimeError):  # the loop has just closed
+                    loop.call_soon_threadsafe(work.cancel)
+
+            self.add_callback(cancel)
+            try:
+                return await work
+            except asyncio.CancelledError:
+                self.raise_if_aborted()
+                raise
+            finally:
+                self.remove_callback(cancel)
+
+        return asyncio.run(guarded())
+
+    def fire(self, reason: str) -> None:
+        """Workers call this. A test may too."""
+        if _FINALITY[reason] > _FINALITY[self.reason]:
+            self.reason = reason
+        self.aborted = True
+        for event in list(self._waiters):
+            event.set()
+        if self._callbacks:
+            # A slow callback must not hold up the signals of other tasks.
+            threading.Thread(target=self._run_callbacks, name="tenancy-abort-callbacks", daemon=True).start()
+
+    def close(self) -> None:
+        """The task has ended: whatever its callbacks would reach may belong to another task by now."""
+        if self.aborted:
+            self._run_callbacks()
+        self._callbacks.clear()
+
+    def _run_callbacks(self) -> None:
+        while True:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            try:
+                callback()
+            except Exception:
+                logger.exception("An abort callback failed.")
+
+
+class OpenSignals:
+    """Fires the signals of this process's attempts. An abort names an attempt, so it cannot hit the next one."""
+
+    #: Stands for every attempt of the worker, present and future.
+    EVERY = "*"
+    REMEMBERED = 10_000
+
+    def __init__(self) -> None:
+        self.signals: dict[str, AbortSignal] = {}
+        # An abort can overtake the attempt that it is for.
+        self._early: OrderedDict[str, str] = OrderedDict()
+
+    def open(self, worker: str, ticket: str) -> AbortSignal:
+        signal = self.signals[f"{worker}/{ticket}"] = AbortSignal()
+        if self._early:
+            for reason in filter(None, (self._early.get(f"{worker}/{each}") for each in (self.EVERY, ticket))):
+                signal.fire(reason)
+        return signal
+
+    def close(self, worker: str, ticket: str) -> None:
+        self.signals.pop(f"{worker}/{ticket}").close()
+
+    def fire(self, addressee: str, reason: str) -> None:
+        self._early[addressee] = reason
+        if len(self._early) > self.REMEMBERED:
+            self._early.popitem(last=False)
+        everyone = addressee.endswith(self.EVERY)
+        for name in (
+            [name for name in list(self.signals) if name.startswith(addressee[:-1])] if everyone else [addressee]
+        ):
+            signal = self.signals.get(name)
+            if signal:
+                signal.fire(reason)
+
+
+open_signals = OpenSignals()

@@ -1,0 +1,104 @@
+"""One run of a task, in the process that executes it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback  # type: ignore[attr-defined]
+from celery.exceptions import Ignore, Reject, Retry
+
+from .. import signals
+from ..model.errors import Aborted
+from ..model.limits import Limit, RetryAfter
+from ..model.outcomes import Cancelled, Completed, Continued, Failed, Outcome, Postponed, Requeued, Returned
+from ..model.tenants import Tenant, ambient_tenant, carried_tenant
+from ..store.work import Grant
+from .abort import REVOKED, AbortSignal, open_signals
+from .checkpoints import Checkpoint
+
+
+class Attempt:
+    """Without a grant it is a local one: the task was called as a function, or eagerly."""
+
+    task: Any = None
+    #: Whether the task's body has been entered, so that a further call of the task is a new, local attempt.
+    entered = False
+    #: Celery is sending or storing what follows from the task. Giving up on that would lose work.
+    concluding = False
+    called_retry = False
+    #: "retried" or "replaced", while another task is being sent under this one's id, and once it has been.
+    handing_over: str | None = None
+    successor: str | None = None
+    max_retries: int | None = None
+    checkpoint: Checkpoint | None = None
+
+    def __init__(self, signal: AbortSignal, tenant: Tenant | None, grant: Grant | None = None) -> None:
+        self.signal, self.tenant, self.grant = signal, tenant, grant
+
+    def flush_checkpoint(self) -> None:
+        if self.checkpoint:
+            self.checkpoint.flush(insist=True)
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("current_attempt", default=None)
+
+
+def is_concluding() -> bool:
+    attempt = current_attempt.get()
+    return attempt is not None and attempt.concluding
+
+
+class Report(NamedTuple):
+    """What the pool hands back to the worker's main process."""
+
+    #: What Celery's tracer returned. None if the attempt was interrupted, and so has no result.
+    traced: Any
+    outcome: Outcome
+    seconds: float
+
+
+def exception_of(info: Any) -> BaseException:
+    error: BaseException = info.exception
+    return error.exc if isinstance(error, ExceptionWithTraceback) else error
+
+
+def _outcome(attempt: Attempt, error: BaseException | None) -> Outcome:
+    if isinstance(error, Aborted) and (attempt.signal.reason or REVOKED) == REVOKED:
+        return Cancelled()
+    if attempt.successor:
+        return Continued(attempt.successor)
+    if isinstance(error, RetryAfter):
+        return Postponed(error.countdown * 1000, error.limit.name if isinstance(error.limit, Limit) else error.limit)
+    if isinstance(error, Aborted):
+        return Returned()
+    if isinstance(error, Reject) and vars(error)["requeue"]:
+        return Requeued()
+    return Completed() if error is None or isinstance(error, (Retry, Ignore)) else Failed()
+
+
+def execute(trace: Callable[..., Any], held: tuple[Any, ...], name: str, task_id: str, *message: Any) -> Report:
+    """What the pool runs: Celery's tracer, inside an attempt."""
+    grant = Grant._make(held)
+    tenant = Tenant(grant.tenant, grant.tier or None) if grant.tenant else None
+    attempt = Attempt(open_signals.open(grant.worker, grant.ticket), tenant, grant)
+    attempt_token = current_attempt.set(attempt)
+    tenant_token = ambient_tenant.set(tenant or carried_tenant(message[0]) or "")
+    started = time.monotonic()
+    try:
+        try:
+            traced = trace(name, task_id, *message)
+        except Exception:
+            traced = (1, ExceptionInfo(), 0.0)
+        failed, info, _ = traced
+        error = exception_of(info) if failed else None
+        if attempt.signal.aborted:
+            signals.task_aborted.send(sender=attempt.task, task_id=task_id, tenant=tenant, reason=attempt.signal.reason)
+        interrupted = isinstance(error, (Aborted, RetryAfter))
+        return Report(None if interrupted else traced, _outcome(attempt, error), time.monotonic() - started)
+    finally:
+        ambient_tenant.reset(tenant_token)
+        current_attempt.reset(attempt_token)
+        open_signals.close(grant.worker, grant.ticket)

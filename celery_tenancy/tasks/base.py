@@ -1,0 +1,284 @@
+"""The base classes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial, wraps
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+import celery
+from celery.exceptions import TaskPredicate
+from kombu.utils.imports import symbol_by_name
+
+from ..app.extension import extension_of
+from ..model.errors import ConfigurationError, Interruption
+from ..model.limits import Limit, RetryAfter
+from ..model.plans import Plan
+from ..model.rates import parse_celery_rate
+from ..model.tenants import INHERITED, TENANT, Tenant, ambient_tenant, carried_tenant, inherited_tenant, tenant_id
+from ..model.text import whole_number
+from .abort import REVOKED, AbortSignal
+from .attempt import Attempt, current_attempt
+from .checkpoints import Checkpoint
+from .outages import make_insistent
+
+if TYPE_CHECKING:
+    Task: Any = celery.Task
+else:
+    Task = celery.Task
+
+#: The header that carries the ``max_retries`` of one call.
+MAX_RETRIES = "tenancy_max_retries"
+
+
+def _inside_attempt(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Goes around a task's outermost ``__call__``, since one like Flask's never calls ours."""
+
+    @wraps(call)
+    def outermost(task: AbortableTask, /, *args: Any, **kwargs: Any) -> Any:
+        if type(task).__call__ is outermost:
+            return _call_in_attempt(task, call, args, kwargs)
+        return call(task, *args, **kwargs)
+
+    _wrapped_calls.add(outermost)
+    return outermost
+
+
+_wrapped_calls: WeakSet[Callable[..., Any]] = WeakSet()
+
+
+class AbortableTask(Task):  # type: ignore[misc]
+    """A task that runs at least once, hears revoke and shutdown, and can resume from a checkpoint."""
+
+    Strategy = "celery_tenancy.bootstep.step:strategy"
+
+    #: How often the task is started in all, if its process or worker keeps dying.
+    max_deliveries: int = 3
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__call__ not in _wrapped_calls:
+            cls.__call__ = _inside_attempt(cls.__call__)  # type: ignore[method-assign]
+
+    @classmethod
+    def on_bound(cls, app: Any) -> None:
+        super().on_bound(app)
+        extension_of(app).has_tasks = True
+        if cls.run is not Task.run:
+            _make_plan(cls, cls.name or cls.__name__)
+
+    @cached_property
+    def _tenancy(self) -> Plan:
+        """The one attribute that the package adds for itself, so that none clashes with a user's."""
+        return _make_plan(type(self), self.name)
+
+    @property
+    def abort_signal(self) -> AbortSignal:
+        attempt = current_attempt.get()
+        return attempt.signal if attempt else AbortSignal()
+
+    def is_aborted(self, **_: object) -> bool:
+        """True only after a revoke, so that returning early on it never turns a deploy into a success."""
+        return self.abort_signal.reason == REVOKED
+
+    def checkpoint(self, value: object) -> None:
+        """Saves ``value`` for the task's next attempt, then raises ``Aborted`` if the signal has fired."""
+        _checkpoint(self).save(value)
+        self.abort_signal.raise_if_aborted()
+
+    @property
+    def last_checkpoint(self) -> Any:
+        return _checkpoint(self).last()
+
+    @_inside_attempt
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)
+
+    def apply(self, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
+        headers = dict(options.get("headers") or {})
+        named = options.get(TENANT, None if options.get("retries") else headers.get(TENANT))
+        inherited = options.get(INHERITED, carried_tenant(headers) or inherited_tenant())
+        if "max_retries" in options:
+            options["headers"] = {**headers, MAX_RETRIES: options["max_retries"]}
+        outer = current_attempt.get()
+        named = None if named is None else tenant_id(named)
+        with _local_attempt(self, args or (), kwargs or {}, named, inherited or None) as attempt:
+            attempt.entered = False
+            if outer and outer.task is self and options.get("retries"):
+                attempt.checkpoint = outer.checkpoint and Checkpoint(self, None, attempt.signal, outer.checkpoint)
+            return super().apply(args, kwargs, *rest, **options)
+
+    def retry(
+        self,
+        args: Any = None,
+        kwargs: Any = None,
+        exc: Any = None,
+        throw: bool = True,
+        eta: Any = None,
+        countdown: Any = None,
+        max_retries: int | None = None,
+        **options: Any,
+    ) -> Any:
+        if isinstance(exc, Interruption):
+            # From `except Exception as exc: self.retry(exc=exc)`. Waiting never spends a retry.
+            raise exc
+        _attempt(self).called_retry = True
+        headers = self.request.headers or {}
+        max_retries = headers.get(MAX_RETRIES, max_retries)
+        if "headers" in options:
+            # These would replace the request's, and the retry would lose its tenant.
+            ours = {name: value for name, value in headers.items() if name in (TENANT, INHERITED, MAX_RETRIES)}
+            options["headers"] = {**ours, **(options["headers"] or {})}
+        with _handing_over(self, "retried"):
+            return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
+
+    def on_replace(self, sig: Any) -> Any:
+        with _handing_over(self, "replaced"):
+            return super().on_replace(sig)
+
+    # Celery keeps this on the task, where one call's limit would leak into the calls that follow.
+    @property
+    def override_max_retries(self) -> int:
+        limit = _attempt(self).max_retries
+        if limit is None:
+            raise AttributeError("override_max_retries")
+        return limit
+
+    @override_max_retries.setter
+    def override_max_retries(self, limit: int) -> None:
+        _attempt(self).max_retries = limit
+
+    @override_max_retries.deleter
+    def override_max_retries(self) -> None:
+        _attempt(self).max_retries = None
+
+    def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
+        """``delay``, once Django's transaction commits."""
+        self.apply_async_on_commit(args, kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **options: Any) -> None:
+        """``apply_async``, once Django's transaction commits. The tenant is the one in force now."""
+        options.setdefault(INHERITED, inherited_tenant() or "")
+        symbol_by_name("django.db.transaction:on_commit")(partial(self.apply_async, *args, **options))
+
+
+class RateLimitedTask(AbortableTask):
+    """Adds ``limits``. Over a limit the task waits: it is never dropped, and spends no retry."""
+
+    limits: Sequence[Limit] = ()
+
+
+class TenantTask(RateLimitedTask):
+    """Adds tenants, tiers and fair scheduling."""
+
+    #: The name of the argument that holds the tenant's id, or a function of the task's arguments.
+    tenant_key: str | Callable[..., Any] | None = None
+
+    @property
+    def tenant(self) -> Tenant | None:
+        attempt = current_attempt.get()
+        return attempt.tenant if attempt else None
+
+
+def own_tasks(app: Any) -> dict[str, AbortableTask]:
+    return {name: task for name, task in app.tasks.items() if isinstance(task, AbortableTask)}
+
+
+def _make_plan(cls: type[AbortableTask], name: str) -> Plan:
+    """Checks the task's declaration."""
+    signature = inspect.signature(cls.run)
+    if not isinstance(inspect.getattr_static(cls, "run"), (staticmethod, classmethod)):
+        signature = inspect.signature(partial(cls.run, None))
+    for option, base in (("tenant_key", TenantTask), ("limits", RateLimitedTask)):
+        if getattr(cls, option, None) and not issubclass(cls, base):
+            raise ConfigurationError(f"{name}: {option} needs base={base.__name__}.")
+    cls.max_deliveries = whole_number(f"{name}: max_deliveries", cls.max_deliveries)
+    return Plan(
+        name,
+        signature,
+        tenant_key=getattr(cls, "tenant_key", None),
+        limits=getattr(cls, "limits", None),
+        rate=parse_celery_rate(f"{name}: rate_limit", cls.rate_limit),
+        has_tenant=issubclass(cls, TenantTask),
+    )
+
+
+def _checkpoint(task: AbortableTask) -> Checkpoint:
+    attempt = _attempt(task)
+    attempt.checkpoint = attempt.checkpoint or Checkpoint(attempt.task, attempt.grant, attempt.signal)
+    return attempt.checkpoint
+
+
+def _attempt(task: AbortableTask) -> Attempt:
+    attempt = current_attempt.get() or Attempt(AbortSignal(), None)
+    attempt.task = attempt.task or task
+    return attempt
+
+
+def _call_in_attempt(
+    task: AbortableTask, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    attempt = current_attempt.get()
+    if attempt is None or attempt.entered or task.request.called_directly:
+        with _local_attempt(task, args, kwargs, None, inherited_tenant()):
+            return call(task, *args, **kwargs)
+    attempt.task, attempt.entered = task, True
+    try:
+        attempt.signal.raise_if_aborted()
+        return call(task, *args, **kwargs)
+    except RetryAfter as wait:
+        wait.limit = wait.limit and task._tenancy.name_of(wait.limit)
+        raise
+    except TaskPredicate:
+        raise
+    except Exception as error:
+        _retry_for_queue(task, attempt, error)
+        raise
+    finally:
+        if attempt.grant:
+            attempt.concluding = True
+            attempt.flush_checkpoint()
+            if not hasattr(task.backend, "tenancy_insists"):
+                make_insistent(task.backend)
+
+
+@contextmanager
+def _local_attempt(
+    task: AbortableTask, args: Sequence[Any], kwargs: Mapping[str, Any], named: str | None, inherited: str | None
+) -> Iterator[Attempt]:
+    """A call or an eager run shares its caller's abort signal, and needs no Redis."""
+    outer, tenant = current_attempt.get(), task._tenancy.tenant(args, kwargs, named, inherited)
+    if tenant and task._tenancy.has_tenant and not getattr(tenant, "tier", None):
+        extension = extension_of(task.app)
+        tenant = Tenant(tenant, extension.tiers.resolve(tenant) or extension.settings.default_tier)
+    attempt = Attempt(outer.signal if outer else AbortSignal(), tenant if isinstance(tenant, Tenant) else None)
+    attempt.task, attempt.entered = task, True
+    attempt_token, tenant_token = current_attempt.set(attempt), ambient_tenant.set(tenant or "")
+    try:
+        yield attempt
+    finally:
+        ambient_tenant.reset(tenant_token)
+        current_attempt.reset(attempt_token)
+
+
+def _retry_for_queue(task: AbortableTask, attempt: Attempt, error: Exception) -> None:
+    rules = extension_of(task.app).settings.queues.get(attempt.grant.queue) if attempt.grant else None
+    if rules is None or (rules.max_retries is None and rules.retry_delay is None) or attempt.called_retry:
+        return
+    declared = {name for base in type(task).__mro__ if base is not Task for name in vars(base)}
+    if not declared & {"max_retries", "default_retry_delay", "autoretry_for", "retry_kwargs"}:
+        task.retry(exc=error, countdown=rules.retry_delay, max_retries=rules.max_retries)
+
+
+@contextmanager
+def _handing_over(task: AbortableTask, how: str) -> Iterator[None]:
+    attempt = _attempt(task)
+    attempt.flush_checkpoint()
+    attempt.concluding, attempt.handing_over = attempt.grant is not None, how
+    try:
+        yield
+    finally:
+        attempt.concluding, attempt.handing_over = False, None

@@ -1,0 +1,169 @@
+"""The attempts that a worker holds, from their grant until Redis has their outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.worker import state
+
+from ..compat import private
+from ..model.outcomes import Cancelled, Died, Failed, Outcome, Returned
+from ..store.work import Grant, Settlement
+from ..tasks import abort_channel
+from ..tasks.abort import REVOKED
+from ..tasks.attempt import Report, exception_of
+
+logger = logging.getLogger(__name__)
+
+PAGE = 64
+
+#: Settlements, each with what to do once Redis has it.
+Page = list[tuple[Settlement, Callable[[], None] | None]]
+
+
+class Ledger:
+    """Any thread may use it: each of its steps is one operation on a dict or a deque."""
+
+    def __init__(self, worker: str, pool: Any, on_end: Callable[[Any], None]) -> None:
+        self.worker, self._pool, self.on_end = worker, pool, on_end
+        self.channel = abort_channel.new_channel()
+        #: By ticket. None stands for a ticket that has been granted or asked for, but is not running.
+        self.held: dict[str, AttemptHandle | None] = {}
+        self.unsettled: deque[tuple[Settlement, Callable[[], None] | None]] = deque()
+        #: It moves on only after a reply, so that a claim whose reply was lost is asked for again.
+        self.claim_serial = 1
+
+    def running(self) -> list[AttemptHandle]:
+        return [attempt for attempt in list(self.held.values()) if attempt and not attempt.is_over]
+
+    def abort(self, tickets: Sequence[str], reason: str) -> None:
+        """Safe in a signal handler too."""
+        for attempt in filter(None, map(self.held.get, tickets)):
+            attempt.abort_reason = reason
+        if tickets:
+            pids = [os.getpid(), *private.child_pids(self._pool)]
+            abort_channel.post(self.channel, pids, reason, [f"{self.worker}/{ticket}" for ticket in tickets])
+
+    def settle(
+        self, grant: Grant, outcome: Outcome, runtime: float | None = None, then: Callable[[], None] | None = None
+    ) -> None:
+        self.unsettled.append((Settlement(grant.job, grant.ticket, outcome, runtime), then))
+
+    def next_page(self) -> Page:
+        page: Page = []
+        with contextlib.suppress(IndexError):
+            while self.unsettled and len(page) < PAGE:
+                page.append(self.unsettled.popleft())
+        return page
+
+    @contextlib.contextmanager
+    def settling(self, page: Page) -> Iterator[None]:
+        """Goes around the script call that carries the page, and takes the page back if the call fails."""
+        try:
+            yield
+        except BaseException:
+            self.unsettled.extendleft(reversed(page))
+            raise
+        self._close(page)
+
+    def write_off(self) -> None:
+        """Goes on as if Redis had the outcomes that it could not be told."""
+        while page := self.next_page():
+            self._close(page)
+
+    def _close(self, page: Page) -> None:
+        for settlement, then in page:
+            self.held.pop(settlement.ticket, None)
+            if then:
+                then()
+
+
+class AttemptHandle:
+    """An attempt, as the worker's main process sees it. Its ``on_`` methods are the pool's callbacks."""
+
+    def __init__(self, ledger: Ledger, grant: Grant, request: Any, estimate: float, charge: Callable[[float], None]):
+        """``charge`` takes the runtime, in milliseconds."""
+        self.ledger, self.grant, self.request, self.estimate, self._charge = ledger, grant, request, estimate, charge
+        self._started = time.monotonic()
+        self.is_over = False
+        self.abort_reason: str | None = None
+        self.termination: Cancelled | None = None
+        request.tenancy_attempt = ledger.held[grant.ticket] = self
+
+    def end(self, outcome: Outcome, seconds: float | None = None) -> None:
+        if not self.is_over:
+            self.is_over = True
+            runtime = (time.monotonic() - self._started if seconds is None else seconds) * 1000
+            self._charge(runtime)
+            self.ledger.settle(self.grant, outcome, runtime, self.after_settling(outcome))
+            self.ledger.on_end(self.request)
+
+    def after_settling(self, outcome: Outcome) -> Callable[[], None] | None:
+        return None
+
+    def stop(self, outcome: Outcome, seconds: float | None = None) -> None:
+        """Ends it without Celery's bookkeeping of a result."""
+        state.task_ready(self.request)
+        self.end(outcome, seconds)
+
+    def cut_short(self) -> None:
+        """The worker killed it. That spends a delivery unless it had not started, or was revoked."""
+        if self.termination or self.abort_reason == REVOKED:
+            self.stop(self.termination or Cancelled())
+        else:
+            self.stop(Died() if self.request.time_start else Returned())
+
+    def on_accepted(self, pid: int, at: float) -> None:
+        self.request.on_accepted(pid, at)
+        if self.abort_reason:
+            # The child may not have existed when the abort was first posted.
+            self.ledger.abort([self.grant.ticket], self.abort_reason)
+
+    def on_report(self, report: Any) -> None:
+        if isinstance(report, ExceptionInfo):
+            self.on_error(report)
+        elif not isinstance(report, Report):
+            # gevent killed the greenlet.
+            self.cut_short()
+        elif report.traced is None:
+            self.stop((isinstance(report.outcome, Cancelled) and self.termination) or report.outcome, report.seconds)
+        else:
+            try:
+                self.request.on_success(report.traced)
+            finally:
+                self.end(report.outcome, report.seconds)
+
+    def on_death(self, info: Any) -> None:
+        logger.error("The process that ran %s[%s] died: %r", self.request.name, self.request.id, info.exception)
+        self.stop(Died())
+
+    def on_error(self, info: Any) -> None:
+        error = exception_of(info)
+        if self.is_over:
+            return
+        if self.termination or isinstance(error, Terminated) or private.was_cancelled(self.request):
+            self.cut_short()
+        elif isinstance(error, (WorkerLostError, SystemExit, KeyboardInterrupt, MemoryError)):
+            self.on_death(info)
+        else:
+            try:
+                self.request.on_failure(info)
+            finally:
+                # After a hard time limit the child lives until on_timeout has been called.
+                if not isinstance(error, TimeLimitExceeded):
+                    self.end(Failed())
+
+    def on_timeout(self, soft: bool, timeout: float) -> None:
+        try:
+            self.request.on_timeout(soft, timeout)
+        finally:
+            if not soft:
+                self.end(Failed())

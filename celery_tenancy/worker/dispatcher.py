@@ -1,0 +1,278 @@
+"""Filling the pool's free slots, in turn with our tasks and ordinary ones."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from celery.concurrency.prefork import TaskPool as PreforkPool
+from celery.concurrency.solo import TaskPool as SoloPool
+from celery.concurrency.thread import TaskPool as ThreadPool
+from celery.exceptions import TaskRevokedError
+from kombu.exceptions import OperationalError
+
+from ..compat import private
+from ..store.connection import Call
+from .routine import Routine
+
+#: In milliseconds. A task this short costs less than the call to Redis that fetches it.
+TINY = 1
+GATHER_SECONDS = 0.008
+#: After this, the reply is waited for outright, and so under the socket's timeout.
+OVERDUE_SECONDS = 5
+
+
+class Source(Protocol):
+    """Where our tasks come from."""
+
+    def has_work(self) -> bool: ...
+
+    def fill(self, free: int) -> None:
+        """Asks Redis for up to ``free`` tasks, and adds those that it gets to ``Dispatcher.granted``."""
+
+    def due_at(self, free: int) -> float:
+        """When, by the monotonic clock, ``fill`` next has something to do."""
+
+    def flush(self) -> None:
+        """Reports finished tasks while ``fill`` cannot be called."""
+
+
+class Occupancy:
+    """While tasks are tiny, a call waits a moment for half of the pool to be free."""
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._has_threads = isinstance(consumer.pool, ThreadPool)
+        #: The requests that have a slot.
+        self.busy: set[Any] = set()
+        self._tiny: set[Any] = set()
+        #: Until then, by the monotonic clock, tasks count as tiny.
+        self.gather_until = 0.0
+
+    @property
+    def capacity(self) -> int:
+        autoscaler = getattr(self._consumer.controller, "autoscaler", None)
+        return int(autoscaler.max_concurrency) if autoscaler else private.pool_size(self._consumer.pool)
+
+    def occupy(self, request: Any, estimate: float = TINY) -> None:
+        self.busy.add(request)
+        if estimate < TINY:
+            now = time.monotonic()
+            if now >= self.gather_until:
+                # These were not tiny after all.
+                self._tiny.clear()
+            self._tiny.add(request)
+            self.gather_until = now + GATHER_SECONDS
+
+    def vacate(self, request: Any) -> None:
+        self._tiny.discard(request)
+        self.busy.discard(request)
+
+    def portion(self, free: int) -> int:
+        """How many of the free slots one claim from the Redis backlog should fill."""
+        # Threads share one core, so they gain if Redis works on one half while the other half runs.
+        return min(free, self._half) if self._has_threads and time.monotonic() < self.gather_until else free
+
+    def is_gathering(self, free: int, starting: int) -> bool:
+        """Whether a call should wait for tiny tasks to end. ``starting`` more are about to get their slots."""
+        return bool(self._tiny or starting) and time.monotonic() < self.gather_until and free < self._half
+
+    @property
+    def _half(self) -> int:
+        return (self.capacity + 1) // 2
+
+
+class PendingCall:
+    """One call at a time. While Redis works on it, the loop goes on with the pool and the broker."""
+
+    def __init__(self, hub: Any, on_reply: Callable[[], None], *, waits: bool) -> None:
+        """``waits`` is for a pool that runs tasks on the loop itself, where one could hold up a reply for long."""
+        self._hub, self._on_reply, self._waits = hub, on_reply, waits
+        self._take_reply: Callable[[], object] | None = None
+        self._socket = -1
+        #: The free slots that the call is to fill.
+        self.slots = 0
+        self.due_at = math.inf
+
+    def __bool__(self) -> bool:
+        return self._take_reply is not None
+
+    def send(self, call: Call, slots: int, take_reply: Callable[[], object]) -> None:
+        connection = None if self._waits else call.send()
+        if connection is None:
+            take_reply()
+            return
+        # With no event loop to watch the socket, the dispatcher's next round waits for the reply.
+        self._take_reply, self.slots, self.due_at = take_reply, slots, 0
+        if self._hub:
+            self._socket, self.due_at = private.socket_of(connection), time.monotonic() + OVERDUE_SECONDS
+            self._hub.add_reader(self._socket, self._on_readable)
+
+    def _on_readable(self) -> None:
+        if self:
+            self.due_at = 0
+        self._on_reply()
+
+    def finish(self) -> None:
+        take_reply, self._take_reply = self._take_reply, None
+        if take_reply:
+            self.slots, self.due_at = 0, math.inf
+            if self._hub:
+                self._hub.remove_reader(self._socket)
+            take_reply()
+
+
+class Dispatcher:
+    """Nothing is handed to the pool without a free slot, so no task waits behind another inside the worker."""
+
+    def __init__(self, consumer: Any) -> None:
+        self._pool = consumer.pool
+        self.runs_inline = isinstance(self._pool, SoloPool)
+        self.has_children = isinstance(self._pool, PreforkPool)
+        #: They flush in this order, because an outcome that Redis has taken may leave a message to publish.
+        self.sources: list[Source] = []
+        self._turn = 0
+        #: False while the consumer is not running, and from the start of a shutdown.
+        self.active = False
+        self.occupancy = Occupancy(consumer)
+        #: Each starts one task that Redis has granted.
+        self.granted: deque[Callable[[], None]] = deque()
+        self._ordinary: deque[Any] = deque()
+        self._calls: deque[Callable[[], object]] = deque()
+        self._odd_slot = 0
+        self.pump = Routine("The tenancy dispatcher", self._pump)
+        self.pending = PendingCall(consumer.hub, self.pump.run_on_hub, waits=self.runs_inline)
+        self.flusher = Routine("The tenancy flusher", self.flush)
+
+    @property
+    def _free(self) -> int:
+        taken = len(self.occupancy.busy) + self.pending.slots + len(self.granted)
+        return max(self.occupancy.capacity - taken, 0) if self.active else 0
+
+    @property
+    def _is_gathering(self) -> bool:
+        return self.active and not self._ordinary and self.occupancy.is_gathering(self._free, len(self.granted))
+
+    def wake(self) -> None:
+        if not self._is_gathering:
+            self.pump.poke()
+        if not self.active or (self.runs_inline and self.occupancy.busy):
+            self.flusher.poke()
+
+    def call_soon(self, call: Callable[[], object]) -> None:
+        """For what must run where the broker's connection is used."""
+        self._calls.append(call)
+        if not self._is_gathering:
+            self.pump.poke()
+
+    def run_calls(self) -> None:
+        while self._calls:
+            self._calls.popleft()()
+
+    def release(self, request: Any, *_: object) -> None:
+        self.occupancy.vacate(request)
+        self.wake()
+
+    def offer(self, request: Any) -> None:
+        """Takes the place of Celery's ``on_task_request`` for ordinary tasks."""
+        self._ordinary.append(request)
+        self.pump.poke()
+
+    def has_room_for_ordinary(self) -> bool:
+        ordinary = sum(not hasattr(request, "tenancy_attempt") for request in list(self.occupancy.busy))
+        return not self._ordinary and ordinary < self.occupancy.capacity
+
+    def forget_ordinary(self) -> None:
+        """The connection is gone, so the broker delivers these again."""
+        self._ordinary.clear()
+
+    def flush(self) -> None:
+        for source in self.sources:
+            source.flush()
+
+    def finish_call(self) -> None:
+        """Ends the call that is under way. Once the dispatcher is inactive, what it granted goes back."""
+        with contextlib.suppress(OperationalError):
+            self.pending.finish()
+        self._start_granted()
+
+    def _pump(self) -> float:
+        self.run_calls()
+        try:
+            if time.monotonic() >= self.pending.due_at:
+                self.pending.finish()
+            # Before the granted tasks start, so that Redis works meanwhile.
+            if not self._is_gathering:
+                self._fill()
+        finally:
+            self._start_granted()
+        return max(self._due_at() - time.monotonic(), 0)
+
+    def _fill(self) -> None:
+        if self._ordinary and (share := self._free):
+            if any(source.has_work() for source in self.sources):
+                self._odd_slot ^= share % 2
+                share = (share + self._odd_slot) // 2
+            self._start_ordinary(share)
+        try:
+            for _ in self.sources:
+                if not self.pending:
+                    # They take turns, or one that is always due would keep the other from ever calling.
+                    source = self.sources[self._turn]
+                    self._turn = (self._turn + 1) % len(self.sources)
+                    source.fill(self._free)
+        finally:
+            if self._ordinary:
+                self._start_ordinary(self._free)
+
+    def _due_at(self) -> float:
+        if self._is_gathering:
+            return min(self.occupancy.gather_until, self.pending.due_at)
+        if self._calls:
+            return 0
+        if self.pending:
+            return self.pending.due_at
+        free = self._free
+        return min(source.due_at(free) for source in self.sources)
+
+    def _start_granted(self) -> None:
+        if self.granted and not self._ordinary:
+            # Ours went first for want of an ordinary task, so the next of those does not wait a turn.
+            self._odd_slot = 0
+        while self.granted:
+            self.granted.popleft()()
+
+    def _start_ordinary(self, most: int) -> None:
+        for _ in range(min(most, len(self._ordinary))):
+            request = self._ordinary.popleft()
+            release = partial(self.release, request)
+            for name in ("on_success", "on_failure", "on_timeout"):
+                setattr(request, name, partial(_then, getattr(request, name), name == "on_timeout", release))
+            self.occupancy.occupy(request)
+            try:
+                job = request.execute_using_pool(self._pool)
+            except TaskRevokedError:
+                job = None
+            except BaseException:
+                release()
+                raise
+            if job is None:
+                release()
+            else:
+                private.when_job_exits(job, release)
+
+
+def _then(
+    callback: Callable[..., Any], is_timeout: bool, release: Callable[[], None], *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        return callback(*args, **kwargs)
+    finally:
+        # After a soft time limit the task still runs.
+        if not (is_timeout and kwargs.get("soft", args and args[0])):
+            release()

@@ -1,0 +1,82 @@
+"""Pins the private parts of Celery and its libraries that ``compat/private.py`` touches."""
+
+import inspect
+import re
+from types import SimpleNamespace
+
+import amqp
+import kombu
+import pytest
+import redis
+from celery import Celery, chain, signature
+from celery.backends.base import Backend
+from celery.concurrency import asynpool, gevent, thread
+from celery.worker.consumer.tasks import Tasks
+from celery.worker.request import Request
+from kombu.transport.redis import QoS as RedisQoS
+from kombu.utils import functional
+
+from celery_tenancy.compat import private
+from celery_tenancy.patches.worker import on_child_exit
+from tests.harness.processes import ROOT
+
+
+def test_no_other_module_touches_a_private_attribute():
+    pattern = re.compile(r"(?<!self)(?<!cls)(?<!earlier)(?<!os)\._(?!_|make|replace|tenancy|pool\")[a-z]\w*")
+    sources = [path for path in (ROOT / "celery_tenancy").rglob("*.py") if path.name != "private.py"]
+    assert {path.name: found for path in sources if (found := pattern.findall(path.read_text()))} == {}
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (Request, "_apply_result _already_revoked _already_cancelled _announce_revoked("),
+        (asynpool.AsynPool, "self._cache self._active_writers job._writer job._write_to _flush_writer("),
+        (asynpool.AsynPool._track_child_process, "self._event_process_exit,"),
+        (amqp.transport.TCPTransport.write, "self._write(s)"),
+        (thread.ApplyResult, "self.f"),
+        (gevent.TaskPool, "self._pool"),
+        (Backend, "_call_task_errbacks("),
+        (Tasks.start, "channel_qos.can_consume"),
+        (kombu.Message, "_decoded_cache _state"),
+        (RedisQoS.ack, "_remove_from_indices(delivery_tag).execute()"),
+        (redis.connection.AbstractConnection, "self._sock"),
+        (functional.retry_over_time, "sleep("),
+    ],
+)
+def test_the_names_are_still_there(owner, names):
+    assert [name for name in names.split() if name not in inspect.getsource(owner)] == []
+
+
+def test_the_announcement_has_the_arguments_that_we_replace():
+    assert list(inspect.signature(Request._announce_revoked).parameters)[1:] == [
+        "reason",
+        "terminated",
+        "signum",
+        "expired",
+    ]
+
+
+def test_a_pool_hears_of_a_childs_exit_only_once_the_child_can_be_reaped():
+    class Child:
+        answers = iter([None, None, -9, -9])
+        exitcode = property(lambda self: next(self.answers))
+
+    seen = []
+    on_child_exit(lambda hub, process: seen.append(process.exitcode), None, None, Child())
+    assert seen == [-9]
+
+
+def test_chains_and_the_registry():
+    app = Celery(set_as_current=False)
+    assert isinstance(chain(signature("a"), signature("b")), private.Chain)
+    assert (private.registered_task(app, "celery.chord"), app.finalized) == (None, False)
+    assert app.tasks["celery.chord"] is private.registered_task(app, "celery.chord")
+
+
+def test_kombus_pool_is_made_without_connecting():
+    connection = kombu.Connection("redis://me:secret@127.0.0.1:1/3", transport_options={"socket_timeout": 7})
+    options = SimpleNamespace(**private.redis_pool(connection).connection_kwargs)
+    assert (options.username, options.password, options.db, options.socket_timeout) == ("me", "secret", 3, 7)
+    with pytest.raises(kombu.exceptions.OperationalError), private.library_errors(connection):
+        raise connection.connection_errors[0]
