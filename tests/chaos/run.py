@@ -2,190 +2,196 @@
 
 import contextlib
 import random
-import signal
 import threading
 import time
-
-import psutil
-import redis
-from celery import chain, chord
-from kombu.exceptions import OperationalError
+from concurrent import futures
+from functools import partial
+from signal import SIGTERM
 
 from celery_tenancy import Tenancy
-from celery_tenancy.store.scripts import script
 from tests.harness.fleet import Fleet
 from tests.harness.history import record
 from tests.harness.keys import stray_keys
 from tests.harness.processes import until
-from tests.harness.proxy import LossyProxy
-from tests.harness.servers import RedisServer, replicated
 
-from . import checker
+from . import admissions, checker
+from .facts import Facts
+from .faults import FAULTS
+from .limits import LEASE, LIMITS, NAMED, POOL_SIZE
+from .load import OUTAGES, UNLIMITED, Load, Sender
+from .observer import Observer
+from .project import watch_for_pauses
+from .setups import SETUPS
 
-LEASE, POOLS, SIZE = 3, ("prefork", "threads", "gevent"), 4
-TENANTS = [f"free-{number}" for number in range(150)] + ["free-flood"] * 8 + ["pro-1", "pro-2", "pro-3"] * 15
+POOLS = ("prefork", "threads", "gevent")
+#: About what a fault and the pause before it take.
+SECONDS_A_FAULT = 1.5
+#: The run gives up on work that has made no progress for this long.
+LONGEST_SILENCE = 20
+
+
+def in_background(function, *args):
+    """A thread that cannot keep the program alive, should a fault make it hang."""
+    future = futures.Future()
+
+    def work():
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
 
 
 class Run:
-    """Even seeds have one Redis, behind a proxy that loses replies. Odd seeds have a replica and Sentinel."""
-
-    def __init__(self, folder, seed, stack):
-        self.random, self.seed = random.Random(seed), seed
-        if seed % 2:
-            *self.servers, self.sentinel = replicated(folder)
-            url, options = f"sentinel://127.0.0.1:{self.sentinel.port}/0", {"master_name": self.sentinel.SERVICE}
-            config = {"broker_transport_options": options, "result_backend_transport_options": options}
-            own, self.faults = self.sentinel, [self.fail_over]
-        else:
-            self.servers = [RedisServer(folder, "--appendonly", "yes")]
-            own = self.proxy = LossyProxy(self.servers[0])
-            url, config = self.servers[0].url, {"tenancy_redis_url": own.url}
-            self.faults = [self.restart_redis, self.lose_replies]
-        for thing in (*self.servers, own):
-            stack.callback(thing.kill)
-        self.faults += [
-            self.kill_child,
-            self.kill_worker,
-            self.freeze,
-            self.drop_connections,
-            self.flush_scripts,
-            self.fill,
-        ]
-        self.redis = self.servers[0]
-        self.fleet = stack.enter_context(
-            Fleet(folder, "tests.chaos.project", broker_url=url, result_backend=url, tenancy_lease=LEASE, **config)
-        )
+    def __init__(self, folder, seed, setup, stack):
+        self.dice, self.setup = random.Random(seed), SETUPS[setup](folder, stack)
+        # Results that expire could be evicted, which would be none of the package's doing.
+        config = {"tenancy_lease": LEASE, "worker_lost_wait": 0.5, "result_expires": None, **self.setup.config}
+        self.fleet = stack.enter_context(Fleet(folder, "tests.chaos.project", **config))
         self.fleet.app.set_default()
-        self.workers = [self.start_worker(pool) for pool in POOLS]
+        self.history, self.tenancy = self.fleet.history, Tenancy(self.fleet.app)
+        self.note = partial(record, self.history.path)
+        self.sender = Sender(self.fleet.app, self.note)
+        self.load = Load(self.sender, seed)
+        self.observer, is_over = Observer(self.history.path, self.tenancy, self.note), threading.Event()
+        stack.callback(is_over.set)
+        watch_for_pauses(partial(self.note, worker=None), is_over.is_set)
+        self.workers = {pool: self.start_worker(pool, wait=False) for pool in POOLS}
+        for worker in self.workers.values():
+            self.fleet.wait_ready(worker)
 
-    def start_worker(self, pool):
-        return self.fleet.worker(pool=pool, size=SIZE, level="WARNING")
+    # What the faults use
 
-    def note(self, kind, **fields):
-        record(self.fleet.history.path, kind, **fields)
+    def start_worker(self, pool, *options, wait=True):
+        return self.fleet.worker(*options, pool=pool, size=POOL_SIZE, level="WARNING", wait=wait)
 
-    # The load
+    def replace(self, worker, wait=True):
+        pool = next(pool for pool, each in self.workers.items() if each is worker)
+        self.workers[pool] = self.start_worker(pool, wait=wait)
+        return self.workers[pool]
 
-    def canvas(self, dice, family):
-        """A signature, and each (part, retries) that must run."""
-        fleet, kind, seconds = self.fleet, dice.random(), dice.choice([0, 0, 0.002, 0.02])
-        if kind < 0.06:
-            return chain(fleet.step.si(family, part, seconds) for part in range(3)), [(0, 0), (1, 0), (2, 0)]
-        if kind < 0.08:
-            members = [fleet.member.si(family, part, seconds) for part in range(4)]
-            return chord(members, fleet.step.si(family, 4)), [(part, 0) for part in range(5)]
-        if kind < 0.16:
-            return fleet.step.si(family, 0, seconds, retries=2), [(0, 0), (0, 1), (0, 2)]
-        if kind < 0.24:
-            return fleet.vendor.si(family, 0, seconds, cost=dice.randint(1, 3)), [(0, 0)]
-        options = {"countdown": dice.choice([None] * 9 + [0.5]), "priority": dice.choice([None, None, 0, 9])}
-        return fleet.step.si(family, 0, seconds).set(**options), [(0, 0)]
+    def terminate(self, worker):
+        self.note("terminated", worker=worker.hostname)
+        worker.signal(SIGTERM)
 
-    def send(self, tasks, seconds):
-        dice, sent, family, began = random.Random(self.seed), 0, 0, time.time()
-        # Nobody waits for a result, and subscribing to them would stall the sender in an outage.
-        self.fleet.app.backend.result_consumer.consume_from = lambda task_id: None
-        self.fleet.app.backend.result_consumer.cancel_for = lambda task_id: None
-        self.fleet.app.backend.add_pending_result = lambda *args, **options: None
-        while sent < tasks:
-            family += 1
-            signature, attempts = self.canvas(dice, family)
-            try:
-                signature.apply_async(tenant=dice.choice(TENANTS))
-            except (OperationalError, redis.RedisError):
-                time.sleep(0.05)
-            else:
-                self.note("accepted", family=family, attempts=attempts)
-                sent += len({part for part, _ in attempts})
-            time.sleep(max(began + seconds * sent / tasks - time.time(), 0))
-
-    # The faults. Each returns the processes that it killed or froze.
-
-    def family_of(self, worker):
-        return [worker.pid, *(child.pid for child in worker.children())]
-
-    def kill_child(self):
-        child = self.random.choice(self.workers[0].children())
-        with contextlib.suppress(psutil.NoSuchProcess):
-            child.kill()
-        return [child.pid]
-
-    def kill_worker(self):
-        index = self.random.randrange(len(POOLS))
-        victims = self.family_of(self.workers[index])
-        self.workers[index].kill()
-        self.workers[index] = self.start_worker(POOLS[index])
-        return victims
-
-    def freeze(self):
-        worker = self.random.choice(self.workers)
-        worker.signal(signal.SIGSTOP, family=True)
-        time.sleep(LEASE * 1.5)
-        worker.signal(signal.SIGCONT, family=True)
-        return self.family_of(worker)
-
-    def restart_redis(self):
-        self.redis.crash()
-        time.sleep(LEASE * 1.2)
-        self.redis.start()
-
-    def fail_over(self):
-        self.redis = self.sentinel.fail_over(self.servers)
-
-    def drop_connections(self):
-        for kind in ("normal", "pubsub"):
-            self.redis.client.client_kill_filter(_type=kind)
-
-    def lose_replies(self):
-        digests, dice = [script(name).digest for name in ("send", "send_accepted", "claim")], random.Random(self.seed)
-        self.proxy.loses = lambda request: any(digest in request for digest in digests) and dice.random() < 0.1
-        time.sleep(2)
-        self.proxy.loses = lambda request: False
-
-    def flush_scripts(self):
-        self.redis.client.script_flush()
-
-    def fill(self):
-        self.redis.client.config_set("maxmemory", 1)
-        time.sleep(1)
-        self.redis.client.config_set("maxmemory", 0)
-
-    def strike(self):
-        for fault in self.random.sample(self.faults, len(self.faults)):
-            time.sleep(self.random.uniform(0.5, 1.5))
-            began = time.time()
-            self.note("fault", name=fault.__name__, victims=fault() or [], began=began)
-
-    def plant(self):
-        """Does behind the checker's back each thing that it is there to catch."""
-        tenancy, step = Tenancy(self.fleet.app), self.fleet.step
-        tenancy.override("free-planted", concurrency=5, rate_limit=None)
-        for part in range(100):
-            step.apply_async([-1, part, 0.02], tenant="free-planted")
-        for _ in range(2):
-            step.apply_async([-2, 0], tenant="pro-1")
-        step.apply_async([-3, 0], tenant="pro-1", countdown=60).revoke()
-        self.note("accepted", family=-3, attempts=[(0, 0)])
-        self.redis.client.set("{tenancy}:1:gate:planted", "")
-
-    def verdict(self):
-        tenancy = Tenancy(self.fleet.app)
+    def wait_for_exit(self, worker):
         with contextlib.suppress(TimeoutError):
-            until(lambda: not any(q.waiting + q.scheduled + q.running for q in tenancy.queues()), timeout=90, pause=0.2)
-        found = checker.check(self.fleet.history, stray_keys(self.redis.client), SIZE * len(POOLS))
-        dead = [worker.log()[-2000:] for worker in self.workers if not worker.alive]
-        return {**found, "workers that exited": dead} if dead else found
+            until(lambda: not worker.alive, timeout=60)
+        if worker.popen.returncode != 0:
+            how = "did not stop" if worker.alive else f"exited with {worker.popen.returncode}"
+            self.note("complaint", about="worker", text=f"{worker.hostname} {how} after SIGTERM")
+            worker.kill()
+
+    def busy_worker(self, pool=None, part=None):
+        """A worker, and the start of a long task that it has just begun, so that a fault has something to strike."""
+        worker, families = self.workers[pool or self.dice.choice(POOLS)], set()
+
+        def just_started():
+            starts = self.history("start", worker=worker.hostname)
+            return next((each for each in starts if each.family in families and each.at > time.time() - 0.3), None)
+
+        for number in range(300):
+            families.add(self.sender.send(UNLIMITED[0], {"user": f"user {number}", **(part or {"pages": 8})})[0])
+            with contextlib.suppress(TimeoutError):
+                return worker, until(just_started, timeout=0.2, pause=0.03)
+        raise TimeoutError(f"{worker.hostname} takes no tasks.")
+
+    def result(self, task_id):
+        return self.fleet.app.backend.get_task_meta(task_id, cache=False)
+
+    # The stages
+
+    def strike(self, faults):
+        for name in self.dice.sample(faults, len(faults)):
+            time.sleep(self.dice.uniform(0.2, 0.8))
+            began = time.time()
+            recovery = FAULTS[name][0](self)
+            self.note("fault", name=name, began=began)
+            if recovery is not None:
+                self.note("disturbed", began=began, until=time.time() + recovery)
+
+    def under_faults(self, faults, tasks):
+        self.load.burst(NAMED["hourly"])
+        faults_are_over = threading.Event()
+        sending = in_background(self.load.run, tasks, max(SECONDS_A_FAULT * len(faults), 5), faults_are_over)
+        observing = in_background(self.observer.run, faults_are_over)
+        try:
+            self.strike(faults)
+        finally:
+            faults_are_over.set()
+        sending.result(timeout=120 + tasks / 20)
+        observing.result(timeout=60)
+
+    def _wait_while_moving(self, is_done):
+        count, since = 0, time.monotonic()
+        while not is_done() and time.monotonic() - since < LONGEST_SILENCE:
+            time.sleep(0.1)
+            if (ends := len(self.history("end"))) > count:
+                count, since = ends, time.monotonic()
+        return is_done()
+
+    def drain(self):
+        def is_idle():
+            with contextlib.suppress(*OUTAGES):
+                return not any(each.waiting + each.scheduled + each.running for each in self.tenancy.queues())
+
+        return self._wait_while_moving(is_idle)
+
+    def in_calm(self):
+        """Once the faults have worn off, each limit gets more than it allows, until it is seen to bind."""
+        self.load.revoke_invoices()
+        if self.setup.longest_deferral:
+            self._cancel_unsent()
+        time.sleep(max([0, *(each.until - time.time() - 1 for each in self.history("disturbed"))]))
+        wanted = [limit for limit in LIMITS if limit.name != "hourly"]
+        for limit in wanted:
+            self.load.burst(limit)
+        # On a busy machine the workers may be the bottleneck, until a limit has them to itself.
+        for limit in wanted * 3:
+            if not self.drain():
+                return
+            if limit.name in admissions.never_bound(Facts(self.history()), [limit]):
+                self.load.burst(limit)
+        self.drain()
+
+    def _cancel_unsent(self):
+        """A send that raised may have left a record with no message, which is only dropped after five minutes."""
+        for send in self.history("send", accepted=False):
+            self.note("revoking", family=send.family)
+            for step in send.steps:
+                self.tenancy.cancel(step["id"])
+
+    def note_what_is_left(self):
+        facts, backend = Facts(self.history()), self.fleet.app.backend
+        # Any other result is stored before its task is reported as over.
+        owed = [step.id for step in facts.steps if step.send.accepted and facts.may_be_cancelled(step.send)]
+        with contextlib.suppress(TimeoutError):
+            until(lambda: all(self.result(each)["status"] != "PENDING" for each in owed), timeout=10, pause=0.2)
+        ids = [step.id for step in facts.steps]
+        stored = backend.client.mget([backend.get_key_for_task(each) for each in ids])
+        results = {key: backend.decode(packed) for key, packed in zip(ids, stored, strict=True) if packed}
+        self.note("results", results={key: [each["status"], each["result"]] for key, each in results.items()})
+        with contextlib.suppress(TimeoutError):
+            until(lambda: not stray_keys(self.setup.store.client), timeout=10, pause=0.2)
+        for key in stray_keys(self.setup.store.client):
+            self.note("complaint", about="leaked", text=key)
+        for worker in self.workers.values():
+            if not worker.alive:
+                self.note("complaint", about="worker", text=f"{worker.hostname} exited: {worker.log()[-1000:]}")
 
 
-def run(folder, seed, tasks, planted=False):
-    """Returns what the checker found, and the history."""
+def run(folder, seed, setup, faults, tasks):
+    """Returns what the checker found, and the facts that it went by."""
     with contextlib.ExitStack() as stack:
-        chaos = Run(folder, seed, stack)
-        if planted:
-            chaos.plant()
-        sender = threading.Thread(target=chaos.send, args=(tasks, 0 if planted else 18))
-        sender.start()
-        if not planted:
-            chaos.strike()
-        sender.join()
-        return chaos.verdict(), chaos.fleet.history
+        chaos = Run(folder, seed, setup, stack)
+        chaos.note("setup", longest_deferral=chaos.setup.longest_deferral)
+        try:
+            chaos.under_faults(faults, tasks)
+            chaos.in_calm()
+        except (TimeoutError, futures.TimeoutError) as error:
+            chaos.note("complaint", about="run cut short", text=repr(error))
+        chaos.note_what_is_left()
+        facts = Facts(chaos.history())
+    return checker.check(facts), facts

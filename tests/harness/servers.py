@@ -89,6 +89,28 @@ class Sentinel(RedisServer):
             old.client.execute_command("CLIENT", "KILL", "TYPE", kind)
         return new
 
+    def wait_for_replacement(self, old, servers):
+        """For a primary that has died or frozen. Returns the new one."""
+        self.client.execute_command("SENTINEL", "SET", self.SERVICE, "down-after-milliseconds", 1000)
+        until(lambda: self.primary_port() != old.port, "Sentinel to replace the primary", timeout=60)
+        self.client.execute_command("SENTINEL", "SET", self.SERVICE, "down-after-milliseconds", 5000)
+        return next(server for server in servers if server.port == self.primary_port())
+
+    def rejoin(self, dead, primary):
+        """Starts a dead server again, as a replica from its first moment, so that it takes no write."""
+        dead.command += ["--replicaof", "127.0.0.1", str(primary.port)]
+        dead.start()
+        until(lambda: dead.client.info("replication").get("master_link_status") == "up", "the replica")
+
+    def wait_for_replica(self):
+        """Until Sentinel knows a replica that it could promote."""
+
+        def fit():
+            replicas = self.client.sentinel_slaves(self.SERVICE)
+            return any(each["flags"] == "slave" and each["master-link-status"] == "ok" for each in replicas)
+
+        until(fit, "Sentinel to know the replica", timeout=60, pause=0.1)
+
     def _starts_failover(self):
         try:
             self.client.execute_command("SENTINEL", "FAILOVER", self.SERVICE)
@@ -152,7 +174,7 @@ class RedisCluster:
             *("--cluster-node-timeout", int(node_timeout * 1000), "--cluster-replica-validity-factor", 0),
             *("--cluster-allow-replica-migration", "no", "--repl-diskless-sync-delay", 0, *options),
         )
-        self.nodes, self._frozen = [], set()
+        self.nodes, self._silent = [], set()
         try:
             for _ in range(self.PRIMARIES * (2 if replicas else 1)):
                 self.nodes.append(ClusterNode(folder, *options, **client_options))
@@ -176,7 +198,7 @@ class RedisCluster:
         self.wait_healthy()
 
     def answering(self):
-        return [node for node in self.nodes if node.alive and node not in self._frozen]
+        return [node for node in self.nodes if node.alive and node not in self._silent]
 
     def wait_healthy(self):
         """Until the nodes that answer agree on roles and slots, serve requests, and have their replicas in step."""
@@ -199,7 +221,8 @@ class RedisCluster:
         return self._node(self.answering()[0].owner_id(key_slot(key.encode())))
 
     def replica_of(self, primary):
-        return next(node for node in self.answering() if node.view()[node.id] == primary.id)
+        """Or the node that was its replica, if that has taken its place."""
+        return self.nodes[(self.nodes.index(primary) + self.PRIMARIES) % (2 * self.PRIMARIES)]
 
     @contextlib.contextmanager
     def migrating(self, key, target=None):
@@ -254,18 +277,24 @@ class RedisCluster:
         old.client.publish("harness", "")
         until(lambda: new.client.info("replication")["slave_repl_offset"], "the replica to receive a write")
         if freeze:
-            self._frozen.add(old)
             old.signal(signal.SIGSTOP)
         else:
             old.crash()
+        self.wait_for_replacement(old)
+        return old
+
+    def wait_for_replacement(self, old):
+        """For a primary that has died or frozen. Returns the new one."""
+        self._silent.add(old)
+        new = self.replica_of(old)
         until(lambda: new.is_primary, "the election", timeout=60)
         self.wait_healthy()
-        return old
+        return new
 
     def revive(self, node):
         """It comes back as a replica."""
-        if node in self._frozen:
-            self._frozen.remove(node)
+        self._silent.discard(node)
+        if node.alive:
             node.signal(signal.SIGCONT)
         else:
             node.start()

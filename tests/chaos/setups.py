@@ -1,0 +1,172 @@
+"""The servers that a run stands on. ``store`` is the Redis that holds the package's keys at this moment."""
+
+import contextlib
+import json
+import signal
+import time
+
+import psutil
+
+from tests.harness.processes import until
+from tests.harness.proxy import LossyProxy
+from tests.harness.servers import RedisCluster, RedisServer, replicated
+
+from .limits import MAX_COUNTDOWN
+
+# Each write reaches the file before its reply, so a killed Redis loses none, however slow the disk.
+DURABLE = ("--appendonly", "yes", "--appendfsync", "no")
+KEY = "{tenancy}"
+
+
+class Setup:
+    #: Whether the results are in the store too, and share its faults.
+    holds_results = True
+    #: The longest that a task may be put off after its limits have opened.
+    longest_deferral = 0
+
+    def __init__(self, folder, stack):
+        self._folder, self._stack = folder, stack
+
+    def _own(self, server):
+        self._stack.callback(server.kill)
+        return server
+
+    def before_kill(self, worker):
+        pass
+
+    def lost_messages(self, app, killed_at):
+        """Has the broker deliver again what a killed worker had not acknowledged, and returns the task ids."""
+        return []
+
+
+class Single(Setup):
+    """One Redis is broker, result backend and store. The store's calls go through a proxy that can lose replies."""
+
+    def __init__(self, folder, stack):
+        super().__init__(folder, stack)
+        self.store = self._own(RedisServer(folder, *DURABLE))
+        self.proxy = self._own(LossyProxy(self.store))
+        url = self.store.url
+        self.config = {"broker_url": url, "result_backend": url, "tenancy_redis_url": self.proxy.url}
+
+
+class Broker(Single):
+    """The broker backlog. The broker is a second Redis, which no fault strikes: what it loses is not the package's."""
+
+    longest_deferral = MAX_COUNTDOWN
+
+    def __init__(self, folder, stack):
+        super().__init__(folder, stack)
+        self.broker = self._own(RedisServer(folder))
+        self.config.update(
+            broker_url=self.broker.url,
+            tenancy_backlog="broker",
+            tenancy_max_countdown=MAX_COUNTDOWN,
+            task_acks_late=True,
+            task_reject_on_worker_lost=True,
+        )
+
+    def before_kill(self, worker):
+        """kombu loses a message that it has popped and not yet noted, so the worker is stopped while it has none."""
+
+        def stopped_while_waiting():
+            worker.signal(signal.SIGSTOP)
+            process = psutil.Process(worker.pid)
+            until(lambda: process.status() == psutil.STATUS_STOPPED, "the worker to stop")
+            own = {f"127.0.0.1:{each.laddr.port}" for each in process.net_connections()}
+            client = self.broker.client
+            popping = [each["id"] for each in client.client_list() if each["addr"] in own and each["cmd"] == "brpop"]
+            if all(client.client_unblock(each) for each in popping):
+                return True
+            worker.signal(signal.SIGCONT)
+
+        until(stopped_while_waiting, "the worker to wait for a message", timeout=60, pause=0.02)
+
+    def lost_messages(self, app, killed_at):
+        """Stands in for the visibility timeout. Live workers have passed on their own messages by then."""
+        time.sleep(2 * MAX_COUNTDOWN)
+        with app.connection_for_write() as connection:
+            qos, client, ids = connection.default_channel.qos, self.broker.client, []
+            for tag in client.zrangebyscore(qos.unacked_index_key, 0, killed_at):
+                if packed := client.hget(qos.unacked_key, tag):
+                    ids.append(json.loads(packed)[0]["headers"]["id"])
+                    qos.restore_by_tag(tag.decode())
+        return ids
+
+
+class Replicated(Setup):
+    def cut_off_replica(self):
+        """Returns a time up to which the replica has every write."""
+        kept = self.replicate()
+        self.store.client.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
+        self.store.client.execute_command("CLIENT", "KILL", "TYPE", "replica")
+        return kept
+
+    def replicate(self):
+        """Returns a time up to which the replica has every write."""
+
+        def acknowledged():
+            began, pipe = time.time(), self.store.client.pipeline(transaction=False)
+            return pipe.set("chaos", began, ex=60).execute_command("WAIT", 1, 1000).execute()[-1] and began
+
+        return until(acknowledged, "the replica", timeout=60)
+
+
+class Sentinel(Replicated):
+    """A primary and its replica are broker, result backend and store."""
+
+    def __init__(self, folder, stack):
+        super().__init__(folder, stack)
+        *self._servers, self._sentinel = map(self._own, replicated(folder))
+        self.store = self._servers[0]
+        url, options = f"sentinel://127.0.0.1:{self._sentinel.port}/0", {"master_name": self._sentinel.SERVICE}
+        self.config = {"broker_url": url, "broker_transport_options": options}
+        self.config.update(result_backend=url, result_backend_transport_options=options)
+
+    def wait_for_replica(self):
+        self._sentinel.wait_for_replica()
+
+    def fail_over(self):
+        self.store = self._sentinel.fail_over(self._servers)
+
+    def wait_for_replacement(self):
+        self.store = self._sentinel.wait_for_replacement(self.store, self._servers)
+
+    def rejoin(self, old):
+        old.crash()
+        self._sentinel.rejoin(old, self.store)
+
+
+class Cluster(Replicated):
+    """The store is a Redis Cluster, beside a plain Redis as broker and result backend."""
+
+    holds_results = False
+
+    def __init__(self, folder, stack):
+        super().__init__(folder, stack)
+        self.cluster, url = self._own(RedisCluster(folder)), self._own(RedisServer(folder)).url
+        self.config = {"broker_url": url, "result_backend": url, "tenancy_redis_url": self.cluster.url}
+        self.config["tenancy_backlog"] = "redis"
+        self.store = self.cluster.owner(KEY)
+
+    def wait_for_replica(self):
+        self.cluster.wait_healthy()
+
+    def fail_over(self):
+        self.store = self.cluster.fail_over(KEY)
+
+    @contextlib.contextmanager
+    def migrating(self):
+        with self.cluster.migrating(KEY) as move:
+            yield move
+        self.store = self.cluster.owner(KEY)
+
+    def wait_for_replacement(self):
+        self.store = self.cluster.wait_for_replacement(self.store)
+
+    def rejoin(self, old):
+        old.crash()
+        self.cluster.revive(old)
+
+
+SETUPS = {"single": Single, "sentinel": Sentinel, "broker": Broker, "cluster": Cluster}
