@@ -34,6 +34,7 @@ from ..worker.housekeeper import Housekeeper
 from ..worker.intake import Intake
 from ..worker.launcher import Launcher
 from ..worker.lease import Lease
+from ..worker.routine import Routine
 
 logger = logging.getLogger(__name__)
 
@@ -91,30 +92,36 @@ class Node:
             return False
         return True
 
-    def start(self) -> None:
-        """Called for each connection to the broker."""
+    @property
+    def routines(self) -> tuple[Routine, ...]:
+        dispatcher = self.dispatcher
+        return self.lease.routine, dispatcher.pump, dispatcher.flusher, self.adoption.routine, self.housekeeper.routine
+
+    def start(self, *, threads: bool = True) -> None:
+        """Called for each connection to the broker. Without ``threads``, the caller steps the ``routines``."""
         self.intake.forget_channels()
         self.follow_queues()
         if not self._opened:
             self._opened = True
-            self._start_threads()
+            if not self._server_checked:
+                self._check_server()
+            with contextlib.suppress(OperationalError):
+                self._on_renewal(work.renew(self._store, self.worker, lease=self._lease_seconds))
+            if threads:
+                self._start_threads()
         self.dispatcher.active = not self.shutting_down
         self.claims.wake()
 
     def _start_threads(self) -> None:
         """Only once the pool has forked its first children."""
         consumer, app = self._consumer, self._consumer.app
-        if not self._server_checked:
-            self._check_server()
         abort_channel.listen(self.ledger.channel)
-        with contextlib.suppress(OperationalError):
-            self._on_renewal(work.renew(self._store, self.worker, lease=self._lease_seconds))
         self.lease.routine.start_thread(native=True)
         for routine in (self.dispatcher.flusher, self.adoption.routine, self.housekeeper.routine):
             routine.start_thread()
         if not consumer.hub:
             self.dispatcher.pump.start_thread()
-        listening = [partial(listeners.hear_notices, self._store, self.worker.id, self._on_notice)]
+        listening = [partial(listeners.hear_notices, self._store, self.worker.id, self.on_notice)]
         if app.conf.worker_enable_remote_control and consumer.conninfo.supports_exchange_type("fanout"):
             listening.append(partial(listeners.overhear_revokes, app, consumer.hostname, self._on_revoke))
         for listen in listening:
@@ -136,7 +143,7 @@ class Node:
     def _on_revoke(self, marks: list[str]) -> None:
         self.housekeeper.add(partial(Commands(self._consumer.app).revoke, marks))
 
-    def _on_notice(self, notice: str) -> None:
+    def on_notice(self, notice: str) -> None:
         kind, _, ticket = notice.partition(" ")
         if kind == "revoke":
             self.ledger.abort([ticket], REVOKED)

@@ -40,14 +40,14 @@ class Routine:
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
         os.set_blocking(self._writer, False)
-        self._poked = self._stopped = self._failing = self._working = False
+        self.poked = self._stopped = self._failing = self._working = False
         self._hub: Any = None
         self._timer: Any = None
         self._timer_at = math.inf
 
     def poke(self) -> None:
-        if not self._poked:
-            self._poked = True
+        if not self.poked:
+            self.poked = True
             os.write(self._writer, b".")
 
     def stop(self) -> None:
@@ -58,12 +58,25 @@ class Routine:
         while self._working and time.monotonic() < deadline:
             time.sleep(0.005)
 
-    def _run(self) -> float | None:
+    def close(self) -> None:
+        # It stays poked, so that nothing writes to the pipe again.
+        self._stopped = self.poked = True
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def step(self) -> float | None:
+        """Runs ``work`` once."""
         with contextlib.suppress(BlockingIOError):
             os.read(self._reader, 4096)
-        self._poked, self._working = False, True
+        self.poked, self._working = False, True
         try:
-            pause = None if self._stopped else self._work()
+            return None if self._stopped else self._work()
+        finally:
+            self._working = False
+
+    def _run(self) -> float | None:
+        try:
+            pause = self.step()
         except OperationalError as error:
             if not self._failing:
                 logger.warning("%s waits: %s", self.name, error)
@@ -72,8 +85,6 @@ class Routine:
         except Exception:
             logger.exception("%s failed, and tries again.", self.name)
             return RETRY_SECONDS
-        finally:
-            self._working = False
         self._failing = False
         return pause
 
