@@ -11,7 +11,7 @@ from tests.harness.processes import until
 from tests.harness.proxy import LossyProxy
 from tests.harness.servers import RedisCluster, RedisServer, replicated
 
-from .limits import MAX_COUNTDOWN
+from .limits import LEASE, MAX_COUNTDOWN
 
 # Each write reaches the file before its reply, so a killed Redis loses none, however slow the disk.
 DURABLE = ("--appendonly", "yes", "--appendfsync", "no")
@@ -122,6 +122,10 @@ class Sentinel(Replicated):
         url, options = f"sentinel://127.0.0.1:{self._sentinel.port}/0", {"master_name": self._sentinel.SERVICE}
         self.config = {"broker_url": url, "broker_transport_options": options}
         self.config.update(result_backend=url, result_backend_transport_options=options)
+        # As by default, the store gives up on a silent primary within a lease, and the broker never does.
+        self.config.update(tenancy_redis_url=url, tenancy_redis_options={**options, "socket_timeout": LEASE / 2})
+        # Or a task that is storing its result would really be running for two minutes.
+        self.config.update(redis_socket_timeout=LEASE / 2, redis_socket_connect_timeout=LEASE / 2)
 
     def wait_for_replica(self):
         self._sentinel.wait_for_replica()
