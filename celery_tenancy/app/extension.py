@@ -67,7 +67,7 @@ class Extension:
 
     @cached_property
     def queues(self) -> Queues:
-        return Queues(self.app, self.settings)
+        return Queues(self.app, self.settings, self.broker)
 
 
 def extension_of(app: Any) -> Extension:

@@ -10,9 +10,24 @@ from ..model.settings import Settings, Tier
 
 
 class Queues:
-    def __init__(self, app: Any, settings: Settings) -> None:
+    def __init__(self, app: Any, settings: Settings, broker: Any) -> None:
+        self._driver, self._transport_options = broker.transport.driver_type, broker.transport_options
         self._app, self._settings, self.tiers = app, settings, settings.tiers
         self.default = str(app.conf.task_default_queue)
+
+    def rank(self, priority: int | None, queue: str) -> int:
+        """Where the broker would put a message of this priority in the queue. The lowest goes first."""
+        if not priority:
+            return 0
+        if self._driver == "redis":
+            # kombu's own four steps only save it keys, so they hold only where they were asked for.
+            steps = self._transport_options.get("priority_steps") or range(10)
+            return max((step for step in steps if step <= min(priority, 9)), default=0)
+        if self._driver == "amqp":
+            declared = self.declaration(queue)
+            highest = declared.max_priority or (declared.queue_arguments or {}).get("x-max-priority") or 0
+            return -max(min(priority, int(highest)), 0)
+        return 0
 
     def for_tier(self, queue: str, tier: str) -> str:
         """The broker queue in which a tier's tasks for ``queue`` wait."""

@@ -34,6 +34,14 @@ class StoreUnavailable(TenancyError, OperationalError):
     """Redis cannot be reached, or refused a command. It is Celery's ``OperationalError`` too."""
 
 
+class ScriptError(TenancyError):
+    """One of the package's scripts failed in Redis. That is a bug or damaged data, and not an outage."""
+
+
+class FormatError(TenancyError):
+    """A later release has moved the store to a format that this one cannot read."""
+
+
 class EnqueueRefused(TenancyError):
     """A send guard refused the send. Nothing was stored."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..control.commands import Commands, has_store
-from ..model.errors import ConfigurationError
+from ..model.errors import ConfigurationError, FormatError
 from ..surfaces.cli.common import BAD_INPUT, Failure
 from ..surfaces.tenancy import Tenancy
 
@@ -28,5 +28,5 @@ def purge(original: Callable[..., None], **options: Any) -> None:
 def worker(original: Callable[..., None], **options: Any) -> None:
     try:
         original(**options)
-    except ConfigurationError as error:
+    except (ConfigurationError, FormatError) as error:
         raise Failure(error, BAD_INPUT) from error

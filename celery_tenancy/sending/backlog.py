@@ -13,6 +13,7 @@ from kombu import compression, serialization
 from kombu.utils.functional import maybe_list
 
 from .. import signals
+from ..app.extension import extension_of
 from ..app.queues import Queues
 from ..app.tiers import Tiers
 from ..compat import private
@@ -61,6 +62,16 @@ def checked_priority(priority: Any) -> int:
             f"priority must be a whole number from 0 (first) to {LOWEST_PRIORITY}, not {brief(priority)}."
         )
     return int(priority)
+
+
+def rank_of(app: Any, priority: Any, queue: str | None = None) -> int:
+    """The lane's priority for a message's. One that is no number counts as none, as it does for kombu."""
+    queues = extension_of(app).queues
+    try:
+        number = int(priority or 0)
+    except (TypeError, ValueError, OverflowError):
+        number = 0
+    return queues.rank(number, queue or queues.default)
 
 
 def stamp_marks(stamps: Mapping[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ import redis
 from kombu.exceptions import OperationalError
 from redis import exceptions
 
-from ..model.errors import StoreUnavailable
+from ..model.errors import FormatError, ScriptError, StoreUnavailable, TenancyError
 from .scripts import script
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,17 @@ PAGE = 50
 def _will_pass(error: BaseException) -> bool:
     # Too few replicas, a failed save, and another client's slow script.
     return isinstance(error, OUTAGES) or str(error).startswith(("NOREPLICAS", "MISCONF", "BUSY"))
+
+
+def script_failure(name: str, error: BaseException) -> TenancyError | None:
+    """The error that a script itself caused, as opposed to the state of its server."""
+    if type(error) is not exceptions.ResponseError or _will_pass(error):
+        return None
+    if newer := re.search(r"TENANCYFORMAT (.*?)(?: script: \w+, on @.*)?$", str(error)):
+        return FormatError(newer[1])
+    if "user_script" in str(error) and not re.search(r"ACL failure|executing the script can't", str(error)):
+        return ScriptError(f"The script {name!r} failed: {error}")
+    return None
 
 
 def endlessly() -> Iterator[float]:
@@ -138,7 +150,7 @@ class Call:
                         raise
                 time.sleep(pause)
         except exceptions.RedisError as error:
-            raise self._store.unavailable(error) from error
+            raise script_failure(self._name, error) or self._store.unavailable(error) from error
         finally:
             self._store.idle.append(session)
 
