@@ -1,112 +1,109 @@
-"""Workers that only call the scripts, on a Redis whose time the caller moves."""
+"""A real worker's node that takes only as many tasks as the test asks for, and runs none of them."""
 
 import heapq
-import itertools
-import json
+import weakref
+from functools import wraps
 from types import SimpleNamespace
 
 from celery_tenancy.app.extension import extension_of
-from celery_tenancy.control.results import Results
 from celery_tenancy.model.outcomes import Completed
-from celery_tenancy.store import clock, controls, reports, work
-from celery_tenancy.store.messages import Envelope
-from celery_tenancy.store.policy import Policy
-from celery_tenancy.tasks.base import own_tasks
-from celery_tenancy.worker.shares import Shares
+from celery_tenancy.store import clock
+from celery_tenancy.testing.driver import Driver
 
 LONG_LEASE = 10**7
-_names = itertools.count()
+#: In milliseconds. A worker that sleeps for longer has only its lease to renew.
+LONGEST_SLEEP = 10**9
 
 
 def skip_ahead(store, seconds):
     clock.advance(store, seconds)
 
 
+def stop_clock(app):
+    """On a whole day, so that fixed windows fall the same way each time."""
+    clock.stop(extension_of(app).store, 25_000 * 86_400)
+
+
+def on_the_stores_clock(method):
+    @wraps(method)
+    def call(self, *args, **kwargs):
+        self.driver.clock.read()
+        with self.driver.clock.in_force():
+            return method(self, *args, **kwargs)
+
+    return call
+
+
 class ScriptWorker:
     def __init__(self, app, queues=("celery",), lease=LONG_LEASE):
-        extension, self.queues, self.lease = extension_of(app), list(queues), lease
-        self.store, self.id, self.serial, self.wait = extension.store, f"simulated{next(_names)}", 0, 0
-        self.policy = Policy.of(extension.settings, [task._tenancy for task in own_tasks(app).values()])
-        self.registration = work.Registration(self.id, self.id, self.policy, "redis", self.queues)
-        self.results = Results(app, extension.store, extension.queues, 30)
-        self.shares = Shares(extension.settings.scheduling)
-        self.renew()
+        self.store = extension_of(app).store
+        self.driver = Driver(self.store)
+        weakref.finalize(self, self.driver.close)
+        with self.driver.clock.in_force():
+            self.worker = self.driver.start(app, queues, 0, lease)
+            self.driver.work()
+        self.node, self.id = self.worker.node, self.worker.id
 
     @property
     def now(self):
-        return reports.now(self.store) / 1000
+        self.driver.clock.read()
+        return self.driver.clock.time()
 
+    @on_the_stores_clock
     def renew(self, lease=None):
-        lease = self.lease if lease is None else lease
-        renewal = work.renew(self.store, self.registration, lease=lease)
-        if renewal.version_to_apply:
-            controls.apply_policy(self.store, renewal.version_to_apply)
-        return renewal
+        """A lease of 0 shuts the worker down."""
+        if lease == 0:
+            self.driver.shut_down(self.worker)
+        else:
+            self.node.lease.routine.poke()
+            self._work(0)
 
-    def call(self, slots, settlements=(), resend=False):
-        self.serial += not resend
-        call = work.claim(
-            self.store,
-            worker=self.registration,
-            serial=self.serial,
-            slots=slots,
-            queues=[(name, self.shares.clock(name), self.shares.stride(name)) for name in self.queues],
-            settlements=list(settlements),
-        )
-        claims, self.wait, news = work.claimed(call, self.id)
-        with self.store.client() as client:
-            # The script's own time: a stall of this process must not shift it.
-            at = int(client.hget(f"{self.store.prefix}meta", "last")) / 1000
-        if news.has_endings:
-            self.results.write_owed(self.queues)
-        return [self._describe(claim, at) for claim in claims]
+    def _work(self, free):
+        pool = self.worker.pool
+        pool.num_processes = len(self.node.ledger.running()) + free
+        self.driver.work()
+        return [_describe(pool.submissions.popleft().attempt) for _ in range(len(pool.submissions))]
 
-    def _describe(self, claim, at):
-        envelope, grant = Envelope.unpack(claim.message), claim.grant
-        args, kwargs, _ = json.loads(envelope.body)
-        self.shares.weigh(grant.queue, grant.tier, claim.weight)
-        return SimpleNamespace(
-            **grant._asdict(),
-            at=at,
-            id=envelope.headers["id"],
-            task=envelope.headers["task"],
-            label=args[0] if args else kwargs.get("label"),
-            kwargs=kwargs,
-            stale=claim.stale,
-            estimate=self.shares.charge(grant.queue),
-        )
-
+    @on_the_stores_clock
     def claim(self, slots=1, settlements=()):
-        """Calls again, as a worker does, for as long as the script asks for that."""
-        claims = self.call(slots, settlements)
-        while self.wait == 0 and len(claims) < slots:
-            claims += self.call(slots - len(claims))
-        return claims
+        """Ends these attempts, and asks for ``slots`` more."""
+        for settle in settlements:
+            settle()
+        self.node.claims.wake()
+        return self._work(slots)
 
     def settlement(self, claim, outcome=None, seconds=0.01):
-        self.shares.correct(claim.queue, claim.estimate, seconds * 1000)
-        return work.Settlement(claim.job, claim.ticket, outcome or Completed(), seconds * 1000)
+        return lambda: claim.attempt.stop(outcome or Completed(), seconds)
 
     def settle(self, claim, *how, **more):
-        self.call(0, [self.settlement(claim, *how, **more)])
+        self.claim(0, [self.settlement(claim, *how, **more)])
 
+    @on_the_stores_clock
     def run(self, count, slots=1, seconds=lambda claim: 0.01, on_start=lambda claim: None):
-        """Starts ``count`` tasks. It moves time on only to a task's end, or as far as the script says to sleep."""
-        started, running, settlements = [], [], []
-        while len(started) < count:
-            claims = self.claim(min(slots - len(running), count - len(started)), settlements)
-            now, settlements = self.now, []
+        """Starts ``count`` tasks, and ends them. Time moves only to a task's end, or as far as the worker sleeps."""
+        clock, started, running = self.driver.clock, [], []
+        self.node.claims.wake()
+        while len(started) < count or running:
+            claims = self._work(min(slots - len(running), count - len(started)))
             for claim in claims:
                 started.append(claim)
                 on_start(claim)
-                heapq.heappush(running, (now + seconds(claim), len(started), claim))
-            timer = now + self.wait / 1000 if len(running) < slots and self.wait < work.NEVER else None
-            if len(started) == count or (timer is None and not running):
+                heapq.heappush(running, (clock.now + round(seconds(claim) * 1000), len(started), claim))
+            if claims:
+                continue
+            then = min(self.driver.due_at, running[0][0]) if running else self.driver.due_at
+            if then > clock.now + LONGEST_SLEEP:
                 break
-            then = min(filter(None, (timer, running and running[0][0])))
-            skip_ahead(self.store, max(then - now, 0))
+            clock.move_to(then)
             while running and running[0][0] <= then:
                 claim = heapq.heappop(running)[2]
-                settlements.append(self.settlement(claim, seconds=seconds(claim)))
-        self.call(0, settlements + [self.settlement(claim, seconds=seconds(claim)) for _, _, claim in running])
+                claim.attempt.stop(Completed(), seconds(claim))
+        self._work(0)
         return started
+
+
+def _describe(attempt):
+    request, grant = attempt.request, attempt.grant
+    fields = {**grant._asdict(), "id": request.id, "task": request.name, "kwargs": request.kwargs}
+    label = request.args[0] if request.args else request.kwargs.get("label")
+    return SimpleNamespace(**fields, attempt=attempt, at=grant.admitted_at / 1000, label=label)

@@ -6,10 +6,9 @@ from collections import Counter
 import pytest
 
 from celery_tenancy.model.outcomes import Completed, Failed, Postponed, Returned
-from celery_tenancy.store.work import NEVER
 from tests.harness.history import most_in_window
 from tests.harness.keys import stray_keys
-from tests.harness.simulation import ScriptWorker, skip_ahead
+from tests.harness.simulation import LONGEST_SLEEP, ScriptWorker, skip_ahead, stop_clock
 
 TENANTS = ["free-1", "free-2", "pro-1", "pro:2|{x}", None]
 CAPS, RATES = {"free": 2, "pro": 3}, {"free": 3, "pro": 6}
@@ -28,6 +27,7 @@ CONFIG = {
 class Run:
     def __init__(self, fleet, seed):
         self.fleet, self.tenancy, self.random = fleet, fleet.tenancy, random.Random(seed)
+        stop_clock(fleet.app)
         self.workers = [self.new_worker(["celery", "side"]), self.new_worker(["celery"])]
         self.store = self.workers[0].store
         self.open, self.running, self.starts, self.paused = {}, {}, [], set()
@@ -45,9 +45,7 @@ class Run:
 
     def claim(self, worker=None, slots=None):
         worker, slots = worker or self.random.choice(self.workers), slots or self.random.randint(1, 4)
-        claims = worker.call(slots)
-        if claims and self.random.random() < 0.2:
-            assert [each.ticket for each in worker.call(slots, resend=True)] == [each.ticket for each in claims]
+        claims = worker.claim(slots)
         for claim in claims:
             assert claim.id in self.open, "started after it had ended"
             assert claim.id not in self.running, "started twice"
@@ -64,8 +62,7 @@ class Run:
         claim = self.running.pop(self.random.choice(list(self.running)))
         postponed = Postponed(3000, self.random.choice([None, "tokens"]))
         outcome = outcome or self.random.choice([Completed()] * 4 + [Failed(), Returned(), postponed])
-        for _ in range(self.random.randint(1, 2)):
-            claim.owner.settle(claim, outcome, self.random.random())
+        claim.owner.settle(claim, outcome, self.random.random())
         if isinstance(outcome, (Completed, Failed)) or getattr(claim, "revoked", False):
             del self.open[claim.id]
 
@@ -132,19 +129,19 @@ class Run:
             while self.running:
                 self.settle(Completed())
             if not self.claim(worker, 4):
-                if worker.wait >= NEVER:
+                wait = worker.node.claims.due_at(1) - worker.driver.clock.monotonic()
+                if wait * 1000 > LONGEST_SLEEP:
                     break
-                skip_ahead(self.store, worker.wait / 1000 + 0.001)
+                skip_ahead(self.store, wait + 0.001)
                 for each in self.workers:
                     each.renew()
         assert set(self.open.values()) <= self.paused
 
     def check_rates(self):
-        # A start is timed just after its claim, so the window is taken a little short.
         for tenant in TENANTS[:-1]:
             own = [claim for claim in self.starts if claim.tenant == tenant]
-            assert most_in_window(own, 9.5) <= RATES[CONFIG["tenancy_tier_resolver"](tenant)]
-        assert most_in_window(self.starts, 9.5, lambda claim: claim.kwargs.get("tokens", 0)) <= TOKENS
+            assert most_in_window(own, 10) <= RATES[CONFIG["tenancy_tier_resolver"](tenant)]
+        assert most_in_window(self.starts, 10, lambda claim: claim.kwargs.get("tokens", 0)) <= TOKENS
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,4 +1,4 @@
-"""Who goes next. These drive the scripts on simulated time, so that shares and rates come out exact."""
+"""Who goes next. These drive a real node on a stopped clock, so that shares and rates come out exact."""
 
 from collections import Counter
 
@@ -6,14 +6,19 @@ import pytest
 from celery import group
 
 from tests.harness.history import most_in_window
-from tests.harness.simulation import ScriptWorker, skip_ahead
+from tests.harness.simulation import ScriptWorker, skip_ahead, stop_clock
 
 RESOLVER = {"tenancy_tier_resolver": "tests.project:tier_from_name", "result_backend": None}
 
 
 @pytest.fixture
 def make(make_fleet):
-    return lambda **config: make_fleet(**{**RESOLVER, **config})
+    def make(**config):
+        fleet = make_fleet(**{**RESOLVER, **config})
+        stop_clock(fleet.app)
+        return fleet
+
+    return make
 
 
 def send(task, count, tenant=None, queue=None, **kwargs):
@@ -73,7 +78,7 @@ def test_a_tenant_alone_gets_every_slot_and_owes_nothing_for_it(make):
     assert len(long_ones) == 8
     skip_ahead(worker.store, 600)
     send(fleet.work, 200, "free-back")
-    worker.call(0, [worker.settlement(claim, seconds=600) for claim in long_ones])
+    worker.claim(0, [worker.settlement(claim, seconds=600) for claim in long_ones])
     assert min(tenants_of(worker.run(60, slots=2))[name] for name in ("free-alone", "free-back")) >= 20
 
 
@@ -270,7 +275,7 @@ def test_a_raised_limit_reaches_the_backlog_and_a_cleared_one_leaves_no_wait(mak
     assert len(worker.claim(8)) == 1
     fleet.tenancy.set_limit("slow", "100/s")
     claims = worker.run(500, slots=50, seconds=lambda claim: 0.001)
-    assert most_in_window(claims, 0.99) == 100
+    assert most_in_window(claims, 1) == 100
     assert claims[-1].at - claims[0].at < 6
     assert fleet.tenancy.clear(task="limited") == 499
     send(fleet.limited, 1, label="new")
@@ -317,7 +322,7 @@ def test_an_override_ends_by_itself(make):
     fleet.tenancy.override("free-1", rate_limit="1/d", ttl=60)
     send(fleet.work, 3, "free-1")
     first, second, third = ScriptWorker(fleet.app).run(3)
-    assert 58 < second.at - first.at <= third.at - first.at < 62
+    assert 60 <= second.at - first.at <= third.at - first.at < 60.1
 
 
 def test_limits_and_leases_hold_when_redis_clock_steps_back(make):
@@ -327,10 +332,10 @@ def test_limits_and_leases_hold_when_redis_clock_steps_back(make):
     first = worker.claim(5)
     skip_ahead(worker.store, -3600)
     assert (len(first), worker.claim(5)) == (2, [])
-    assert 55_000 < worker.wait < 61_000
-    skip_ahead(worker.store, 61)
-    assert len(worker.claim(5)) == 2
-    assert len(worker.renew().held) == 4
+    second = worker.run(2, slots=2)
+    assert [claim.at - first[0].at for claim in second] == pytest.approx([60.1] * 2, abs=0.005)
+    worker.renew()
+    assert [fleet.tenancy.status(claim.id).state for claim in first] == ["RUNNING"] * 2
 
 
 def test_select_tenant_follows_weights_and_pauses(make):
@@ -392,7 +397,7 @@ def test_a_countdown_that_ends_after_a_floods_is_not_held_up_by_it(make):
     fleet.work.apply_async(tenant="free-quiet", countdown=200)
     worker = ScriptWorker(fleet.app)
     skip_ahead(worker.store, 300)
-    assert "free-quiet" in tenants_of(worker.call(2))
+    assert "free-quiet" in tenants_of(worker.claim(2))
 
 
 def test_a_change_of_scheduling_reaches_tasks_without_a_tenant(make):
