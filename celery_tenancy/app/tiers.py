@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from kombu.utils.functional import LRUCache
 
+from ..model.errors import ConfigurationError
 from ..model.settings import Settings, tier_named
 from ..model.text import brief
 
@@ -36,6 +38,21 @@ class Tiers:
         """The tier, and when it was asked for by the monotonic clock."""
         tier = self.resolve(tenant)
         return tier, self._tiers[tenant][1] - TIER_CACHE_SECONDS if tier else 0
+
+    def for_adoption(self, tenants: Iterable[str]) -> dict[str, tuple[str | None, float]]:
+        return {tenant: self.for_send(tenant) for tenant in set(tenants)}
+
+    def refresh(self, tenant: str) -> tuple[str, float]:
+        """Asks now, and raises if the resolver fails."""
+        resolver, asked_at = self._settings.tier_resolver, time.monotonic()
+        if resolver is None:
+            raise ConfigurationError("There is no tenancy_tier_resolver to ask.")
+        answer = resolver(tenant)
+        tier = self._settings.default_tier if answer is None else tier_named(self._settings, answer)
+        if tier is None:
+            raise ConfigurationError(f"tenancy_tier_resolver gave the unknown tier {brief(answer)} for {tenant!r}.")
+        self._tiers[tenant] = (tier, asked_at + TIER_CACHE_SECONDS)
+        return tier, asked_at
 
     def _ask(self, resolver: Any, tenant: str, last_known: str | None) -> str | None:
         try:

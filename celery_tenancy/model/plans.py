@@ -83,8 +83,9 @@ class Plan:
         limits: object,
         rate: Rate | None,
         has_tenant: bool,
+        is_async: bool = False,
     ) -> None:
-        self.task, self.signature, self.has_tenant = task, signature, has_tenant
+        self.task, self.signature, self.has_tenant, self.is_async = task, signature, has_tenant, is_async
         #: Celery's own ``rate_limit``.
         self.rate = rate
         self.tenant_reader = None if tenant_key is None else Reader(f"{task}: tenant_key", tenant_key, signature)

@@ -18,14 +18,18 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 REVOKED, SHUTDOWN, LEASE_LOST = "revoked", "shutdown", "lease-lost"
+#: Fires the signal as a revoke, and stops the task's coroutine too.
+TERMINATED = "terminated"
 # A later reason replaces an earlier one only if it is more final.
-_FINALITY = {None: 0, SHUTDOWN: 1, LEASE_LOST: 2, REVOKED: 3}
+_FINALITY = {None: 0, SHUTDOWN: 1, LEASE_LOST: 2, REVOKED: 3, TERMINATED: 4}
 
 
 class AbortSignal:
     """Fires once, and never clears. Reading ``aborted`` and ``reason`` does no I/O."""
 
-    __slots__ = ("_callbacks", "_waiters", "aborted", "reason")
+    terminated = False
+    #: Set while the task's coroutine runs.
+    on_terminate: Callable[[], object] | None = None
 
     def __init__(self) -> None:
         self.aborted = False
@@ -83,8 +87,12 @@ class AbortSignal:
     def fire(self, reason: str) -> None:
         """Workers call this. A test may too."""
         if _FINALITY[reason] > _FINALITY[self.reason]:
-            self.reason = reason
+            self.reason = REVOKED if reason == TERMINATED else reason
         self.aborted = True
+        if reason == TERMINATED:
+            self.terminated = True
+            if stop := self.on_terminate:
+                stop()
         for event in list(self._waiters):
             event.set()
         if self._callbacks:
@@ -132,7 +140,7 @@ class OpenSignals:
         self.signals.pop(f"{worker}/{ticket}").close()
 
     def fire(self, addressee: str, reason: str) -> None:
-        self._early[addressee] = reason
+        self._early[addressee] = max(reason, self._early.get(addressee, reason), key=_FINALITY.__getitem__)
         if len(self._early) > self.REMEMBERED:
             self._early.popitem(last=False)
         everyone = addressee.endswith(self.EVERY)

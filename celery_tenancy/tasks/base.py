@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, wraps
@@ -14,15 +13,14 @@ from celery.exceptions import TaskPredicate
 from kombu.utils.imports import symbol_by_name
 
 from ..app.extension import extension_of
-from ..model.errors import ConfigurationError, Interruption
+from ..model.errors import Interruption
 from ..model.limits import Limit, RetryAfter
 from ..model.plans import Plan
-from ..model.rates import parse_celery_rate
 from ..model.tenants import INHERITED, TENANT, Tenant, ambient_tenant, carried_tenant, inherited_tenant, tenant_id
-from ..model.text import whole_number
 from .abort import REVOKED, AbortSignal
 from .attempt import Attempt, current_attempt
 from .checkpoints import Checkpoint
+from .declarations import STRATEGY, make_plan
 from .outages import make_insistent
 
 if TYPE_CHECKING:
@@ -53,7 +51,7 @@ _wrapped_calls: WeakSet[Callable[..., Any]] = WeakSet()
 class AbortableTask(Task):  # type: ignore[misc]
     """A task that runs at least once, hears revoke and shutdown, and can resume from a checkpoint."""
 
-    Strategy = "celery_tenancy.bootstep.step:strategy"
+    Strategy = STRATEGY
 
     #: How often the task is started in all, if its process or worker keeps dying.
     max_deliveries: int = 3
@@ -68,12 +66,12 @@ class AbortableTask(Task):  # type: ignore[misc]
         super().on_bound(app)
         extension_of(app).has_tasks = True
         if cls.run is not Task.run:
-            _make_plan(cls, cls.name or cls.__name__)
+            make_plan(cls, cls.name or cls.__name__)
 
     @cached_property
     def _tenancy(self) -> Plan:
         """The one attribute that the package adds for itself, so that none clashes with a user's."""
-        return _make_plan(type(self), self.name)
+        return make_plan(type(self), self.name)
 
     @property
     def abort_signal(self) -> AbortSignal:
@@ -185,25 +183,6 @@ class TenantTask(RateLimitedTask):
 
 def own_tasks(app: Any) -> dict[str, AbortableTask]:
     return {name: task for name, task in app.tasks.items() if isinstance(task, AbortableTask)}
-
-
-def _make_plan(cls: type[AbortableTask], name: str) -> Plan:
-    """Checks the task's declaration."""
-    signature = inspect.signature(cls.run)
-    if not isinstance(inspect.getattr_static(cls, "run"), (staticmethod, classmethod)):
-        signature = inspect.signature(partial(cls.run, None))
-    for option, base in (("tenant_key", TenantTask), ("limits", RateLimitedTask)):
-        if getattr(cls, option, None) and not issubclass(cls, base):
-            raise ConfigurationError(f"{name}: {option} needs base={base.__name__}.")
-    cls.max_deliveries = whole_number(f"{name}: max_deliveries", cls.max_deliveries)
-    return Plan(
-        name,
-        signature,
-        tenant_key=getattr(cls, "tenant_key", None),
-        limits=getattr(cls, "limits", None),
-        rate=parse_celery_rate(f"{name}: rate_limit", cls.rate_limit),
-        has_tenant=issubclass(cls, TenantTask),
-    )
 
 
 def _checkpoint(task: AbortableTask) -> Checkpoint:
