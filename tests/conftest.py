@@ -4,11 +4,21 @@ import pytest
 
 from celery_tenancy import Tenancy
 from tests.harness.fleet import Fleet
-from tests.harness.keys import stray_keys
-from tests.harness.processes import until
+from tests.harness.leaks import leaked_keys, strays_of
+from tests.harness.processes import PATIENCE, until
 from tests.harness.servers import RabbitMQ, RedisServer
 
 TIERS = {"free": {"weight": 1}, "pro": {"weight": 5}, "enterprise": {"weight": 20}}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "damages_store(reason): leaves keys behind on purpose, so skips the leak check")
+
+
+def assert_no_leak(request, config):
+    if not request.node.get_closest_marker("damages_store"):
+        leaked = leaked_keys(config)
+        assert not leaked, f"Keys that outlast all work: {leaked}"
 
 
 class TestFleet(Fleet):
@@ -37,21 +47,45 @@ class TestFleet(Fleet):
 
         return until(reached, f"the status {state} {reason}")
 
+    def settled(self, running=0):
+        """Every start, once ``running`` tasks stand at their gates and Redis holds back all the others.
+
+        Unlike ``wait``, it also sees a start too many.
+        """
+
+        def at_rest():
+            queues = self.tenancy.queues()
+            counted = sum(each.runnable for each in queues), sum(each.running for each in queues)
+            return counted == (0, running) and len(self.history("start")) - len(self.history("end")) == running
+
+        until(at_rest, f"all but {running} tasks to end or be held")
+        return self.history("start")
+
     def assert_tidy(self):
-        """Once all work is over, nothing of it may be left."""
+        """All work ends by itself and leaves nothing. The check that ends every test would first cancel it."""
         try:
-            until(lambda: not stray_keys(self.redis.client), timeout=10)
+            until(lambda: not strays_of(self.app), timeout=PATIENCE / 3)
         except TimeoutError:
-            pytest.fail(f"Stray keys: {stray_keys(self.redis.client)}")
+            pytest.fail(f"Stray keys: {strays_of(self.app)}")
 
 
 @pytest.fixture
-def cleanup():
-    """Takes servers and processes, and kills them after the test."""
+def cleanup(request):
+    """Takes servers and processes. After the test it checks each Redis for leaked keys, and kills them all."""
     owned = []
     yield lambda thing: owned.append(thing) or thing
-    for thing in reversed(owned):
-        thing.kill()
+    servers = [thing for thing in owned if type(thing) is RedisServer]
+    try:
+        for thing in reversed(owned):
+            if thing not in servers:
+                thing.kill()
+        for server in servers:
+            # A replica or a cluster's node cannot be used alone. The fleet on it has had its check.
+            if server.alive and not {"--replicaof", "--cluster-enabled"} & set(server.command):
+                assert_no_leak(request, {"broker_url": server.url})
+    finally:
+        for server in servers:
+            server.kill()
 
 
 @pytest.fixture
@@ -67,7 +101,7 @@ def rabbitmq(tmp_path_factory):
 
 
 @pytest.fixture
-def make_fleet(tmp_path, redis_server):
+def make_fleet(request, tmp_path, redis_server):
     fleets = []
 
     def make(server=redis_server, **config):
@@ -80,7 +114,9 @@ def make_fleet(tmp_path, redis_server):
         fleet.close()
         for process in fleet.processes:
             print(f"--- {process.log_path.name}\n{process.log()[-6000:]}")
-            assert "failed, and tries again" not in process.log()
+    for fleet in fleets:
+        assert not any("failed, and tries again" in process.log() for process in fleet.processes)
+        assert_no_leak(request, fleet.config)
 
 
 def rabbit(name):

@@ -1,21 +1,45 @@
-"""The Celery project that the tests run. ``config["limited"]`` declares the limits of the task ``limited``."""
+"""The Celery project that the tests run. ``config["limited"]`` declares the limits of the task ``limited``.
+
+For tasks of its own, a test passes ``extend="some.module:function"`` to ``make_fleet``, or a list of such names.
+Each process calls the function with a ``Project``.
+"""
 
 import asyncio
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 from celery import Celery, signals
+from kombu.utils.functional import maybe_list
 
 import celery_tenancy as ct
-from celery_tenancy.broker_backlog.messages import SideChannel
+from celery_tenancy.tasks.attempt import current_attempt
+from tests.harness.admission import admitted_at
 from tests.harness.fleet import configured_app
 from tests.harness.history import record
 
 FLASK_LIMIT = ct.RateLimit("1000/s")
+
+
+class Project(NamedTuple):
+    app: Celery
+    config: dict
+    #: ``app.task``, for this app alone.
+    task: Callable
+    #: ``note(kind, **fields)`` adds an event to the history.
+    note: Callable
+    #: ``with noted(task, label, **fields)`` notes a "start" and an "end".
+    noted: Callable
+    #: ``is_open(gate)`` is true once the test has called ``fleet.open(gate)``.
+    is_open: Callable
+    #: ``on(signal, kind, *names)`` notes these arguments of a signal, in every process but the test's.
+    on: Callable
 
 
 def tier_from_name(tenant):
@@ -33,7 +57,8 @@ def make_app(config):
     def noted(self, label=None, **fields):
         tenant, request = ct.current_tenant(), self.request
         fields.update(task=self.name, id=request.id, label=label, tenant=tenant, retries=request.retries)
-        note("start", host=request.hostname, tier=tenant and tenant.tier, **fields)
+        admitted = admitted_at() if getattr(current_attempt.get(), "grant", None) else None
+        note("start", host=request.hostname, tier=tenant and tenant.tier, admitted=admitted, **fields)
         try:
             yield
         finally:
@@ -115,6 +140,8 @@ def make_app(config):
             elif verb == "gate":
                 while not is_open(details[0]):
                     time.sleep(0.005)
+                if details[1:2] == ["then retry-after"]:
+                    raise ct.RetryAfter(*details[2:])
                 if details[1:]:
                     raise self.retry(countdown=0)
         return label
@@ -175,22 +202,21 @@ def make_app(config):
     if "slots" in config:
         app.register_task(slot_processor(config, note))
 
-    if config.get("die_after_republish"):
-        publish = SideChannel.publish
-        SideChannel.publish = lambda *args: (publish(*args), os.kill(os.getpid(), signal.SIGKILL))
-
     def on(event, kind, *names):
         def receiver(sender=None, **fields):
             note(kind, **{name: fields[name] for name in names})
 
-        event.connect(receiver, weak=False)
+        if "FLEET_CONFIG" in os.environ:
+            event.connect(receiver, weak=False)
 
-    if "FLEET_CONFIG" in os.environ:
-        on(signals.worker_ready, "ready")
-        on(signals.task_revoked, "task_revoked", "terminated", "expired")
-        on(ct.signals.task_rate_limited, "rate_limited", "tenant", "limit", "group", "countdown")
-        on(ct.signals.task_aborted, "task_aborted", "task_id", "reason")
-        on(ct.signals.queue_paused, "queue_paused", "queue", "task_id")
+    on(signals.worker_ready, "ready")
+    on(signals.task_revoked, "task_revoked", "terminated", "expired")
+    on(ct.signals.task_rate_limited, "rate_limited", "tenant", "limit", "group", "countdown")
+    on(ct.signals.task_aborted, "task_aborted", "task_id", "reason")
+    on(ct.signals.queue_paused, "queue_paused", "queue", "task_id")
+
+    for name in maybe_list(config.get("extend", ())):
+        resolve_name(name)(Project(app, config, task, note, noted, is_open, on))
     return app
 
 

@@ -1,5 +1,6 @@
 """What is particular to tasks that wait in the broker."""
 
+import os
 import signal
 import time
 from collections import Counter
@@ -10,9 +11,11 @@ from celery import group
 from celery_tenancy import TenancyError
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.broker_backlog import holding
+from celery_tenancy.broker_backlog.messages import SideChannel
 from celery_tenancy.store import removal
 from tests.conftest import TIERS, rabbit
 from tests.harness.history import most_at_once
+from tests.harness.internals import GIVING_BACK, stores_text
 from tests.harness.processes import until
 from tests.harness.proxy import LossyProxy
 from tests.harness.servers import RabbitMQ, RedisServer
@@ -36,7 +39,8 @@ def test_the_message_waits_in_its_tiers_queue_and_not_in_redis(any_fleet):
     fleet = any_fleet(**RESOLVER)
     result = fleet.keyed.delay("pro-1", "the body")
     assert peek(fleet, "pro").headers["id"] == result.id
-    assert not fleet.redis.client.keys("*tenancy*messages")
+    assert stores_text(fleet.redis.client, result.id)
+    assert not stores_text(fleet.redis.client, "the body")
     fleet.worker("-Q", fleet.app.conf.task_default_queue)
     assert result.get(20) == ["pro-1", "pro"]
 
@@ -127,11 +131,16 @@ def test_a_long_held_backlog_neither_fills_the_worker_nor_blocks_others(any_flee
         assert fleet.redis.client.hlen("unacked") < holding.MOST_HELD + 300
 
 
+def die_after_republish(project):
+    publish = SideChannel.publish
+    SideChannel.publish = lambda *args: (publish(*args), os.kill(os.getpid(), signal.SIGKILL))
+
+
 def test_a_worker_killed_between_the_publish_and_the_ack_loses_and_repeats_nothing(any_fleet):
     fleet = any_fleet(tenancy_tiers={"free": {"rate_limit": "1/s"}}, broker_transport_options={"visibility_timeout": 2})
     fleet.keyed.delay("acme", "first")
     result = fleet.keyed.delay("acme", "held")
-    doomed = fleet.worker(wait=False, pool="solo", die_after_republish=True)
+    doomed = fleet.worker(wait=False, pool="solo", extend=f"{__name__}:die_after_republish")
     assert doomed.popen.wait(60) == -signal.SIGKILL
     time.sleep(2)  # Redis gives a dead worker's messages back only after the visibility timeout
     fleet.worker()
@@ -147,7 +156,7 @@ def test_a_task_aborted_by_shutdown_goes_back_though_redis_fails(any_fleet, redi
     worker = fleet.worker(pool=pool, size=2, tenancy_redis_url=proxy.url)
     result = fleet.listens.delay(gate="go")
     fleet.wait("start")
-    proxy.lose_next(b"Returned", lost_replies)
+    proxy.lose_next(GIVING_BACK, lost_replies)
     assert worker.stop() == 0
     assert proxy.lost >= 2
     fleet.open("go")

@@ -1,4 +1,4 @@
-"""Pins the private parts of Celery and its libraries that ``compat/private.py`` touches."""
+"""Pins the private parts of Celery and its libraries that ``compat/`` touches."""
 
 import inspect
 import re
@@ -23,8 +23,11 @@ from tests.harness.processes import ROOT
 
 def test_no_other_module_touches_a_private_attribute():
     pattern = re.compile(r"(?<!self)(?<!cls)(?<!earlier)(?<!os)\._(?!_|make|replace|tenancy|pool\")[a-z]\w*")
-    sources = [path for path in (ROOT / "celery_tenancy").rglob("*.py") if path.name != "private.py"]
-    assert {path.name: found for path in sources if (found := pattern.findall(path.read_text()))} == {}
+    package = ROOT / "celery_tenancy"
+    touched = {path.relative_to(package): pattern.findall(path.read_text()) for path in package.rglob("*.py")}
+    assert {path.parts[0] for path, found in touched.items() if found} == {"compat"}, {
+        str(path): found for path, found in touched.items() if found and path.parts[0] != "compat"
+    }
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from .history import History
-from .processes import ROOT, Process, celery_command, until
+from .processes import PATIENCE, ROOT, Process, celery_command, until
 
 CONFIG_VARIABLE = "FLEET_CONFIG"
 
@@ -57,7 +57,9 @@ class Fleet:
         return worker
 
     def wait_ready(self, worker):
-        until(lambda: self.history("ready", pid=worker.pid) or not worker.alive, "the worker to start", timeout=60)
+        until(
+            lambda: self.history("ready", pid=worker.pid) or not worker.alive, "the worker to start", max(PATIENCE, 90)
+        )
         if not worker.alive:
             raise RuntimeError(f"The worker exited:\n{worker.log()}")
 
@@ -87,8 +89,8 @@ class Fleet:
             env={**os.environ, **self.env(**changes), **(env or {})},
         )
 
-    def wait(self, kind, count=1, timeout=30, **wanted):
-        """The events of this kind, once there are ``count`` of them."""
+    def wait(self, kind, count=1, timeout=PATIENCE, **wanted):
+        """The events of this kind, once there are ``count`` of them. More may follow, so it proves no upper bound."""
         until(lambda: len(self.history(kind, **wanted)) >= count, f"{count} of {kind} {wanted}", timeout)
         return self.history(kind, **wanted)
 

@@ -41,6 +41,11 @@ def most_in_window(events, seconds, weight=lambda event: 1):
     return max((totals[bisect_left(times, at + seconds)] - totals[index] for index, at in enumerate(times)), default=0)
 
 
+def most_admitted(starts, seconds):
+    """The most tasks that Redis admitted in any window of this length, by its own clock. It needs no allowance."""
+    return most_in_window([SimpleNamespace(at=round(each.admitted * 1000)) for each in starts], round(seconds * 1000))
+
+
 def most_at_once(events):
     """From "start" and "end" events."""
     running = most = 0

@@ -12,6 +12,9 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 
+#: How many seconds a test waits for what should take a moment. It is spent only by a test that fails.
+PATIENCE = float(os.environ.get("TEST_PATIENCE", "90"))
+
 
 def free_port():
     """From below the ephemeral range, so that no client takes it before its server, or a restart, binds it."""
@@ -22,7 +25,7 @@ def free_port():
             return port
 
 
-def until(condition, what="the condition", timeout=30, pause=0.01):
+def until(condition, what="the condition", timeout=PATIENCE, pause=0.01):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -63,7 +66,7 @@ class Process:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def wait_for_log(self, text, timeout=60):
+    def wait_for_log(self, text, timeout=PATIENCE):
         until(lambda: text in self.log() or not self.alive, f"{text!r} in {self.log_path}", timeout)
         if text not in self.log():
             raise RuntimeError(f"{self.command} exited:\n{self.log()}")
@@ -79,7 +82,7 @@ class Process:
                 process.send_signal(number)
         self.popen.send_signal(number)
 
-    def stop(self, timeout=30):
+    def stop(self, timeout=PATIENCE):
         self.signal(signal.SIGTERM)
         return self.popen.wait(timeout)
 

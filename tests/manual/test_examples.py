@@ -10,7 +10,6 @@ import urllib.error
 import urllib.request
 from contextlib import closing
 from datetime import datetime
-from itertools import pairwise
 
 import pytest
 from celery.exceptions import TaskRevokedError
@@ -60,8 +59,11 @@ def test_the_service(start, tmp_path):
 
     service = run()
     assert [post(port, "/task", body)[0] for body in ({}, [], {"user_id": ""}, {"user_id": 1.5})] == [400] * 4
+    post(port, "/task", {"user_id": "first"})
+    until(lambda: completed("first"), "a worker")
+    sent = time.time()
     assert {post(port, "/task", {"user_id": "123"})[0] for _ in range(8)} == {202}
-    until(lambda: completed("123"))
+    until(lambda: len(completed("123")) >= 3)
     crashed = replicas()[0]
     crashed.kill()
     until(lambda: len(replicas()) == 2 and crashed not in replicas())
@@ -69,7 +71,8 @@ def test_the_service(start, tmp_path):
     assert service.stop() == 0
     run()
     until(lambda: len(completed("123")) == 8 and completed("other"))
-    assert min(later - earlier for earlier, later in pairwise(completed("123"))) > 0.75
+    # A slow machine only makes a task later, so this needs no allowance but for the log's milliseconds.
+    assert [at for turn, at in enumerate(completed("123")) if at < sent + turn - 0.002] == []
 
 
 def test_webhooks(start):
@@ -95,8 +98,9 @@ def test_webhooks(start):
         until(lambda: len(calls) == 8)
         vendor.shutdown()
     assert calls[1][0] - calls[0][0] >= 1
-    first, second = [at for at, call in calls[1:] if call["account"] == "acme"]
-    assert second - first > 0.75
+    first, second = [index for index, (_, call) in enumerate(calls) if index and call["account"] == "acme"]
+    # The worker has one slot, so the first batch was admitted after the call before it.
+    assert calls[second][0] - calls[first - 1][0] >= 0.999
 
 
 def test_aborting(start, tmp_path):

@@ -35,7 +35,9 @@ def test_every_way_of_naming_a_tenant(any_fleet):
     fleet.parent.apply_async(tenant="parent")
     seen = tenants_by_label(fleet, 11)
     assert (seen.pop("child"), seen.pop("context, plain")) == ("parent", "context")
-    assert all(label == tenant for label, tenant in seen.items())
+    assert seen == {
+        name: name for name in ("positional", "keyword", "call", "set", "header", "context", "key", "named", None)
+    }
 
 
 def test_a_producer_without_the_package_is_adopted(any_fleet):
@@ -50,8 +52,8 @@ def test_a_producer_without_the_package_is_adopted(any_fleet):
     )
     fleet.worker()
     seen = tenants_by_label(fleet, 3)
-    assert (seen["header"], seen["argument"]) == ("42", "acme")
-    assert "option" in seen
+    # Celery alone makes a property of an unknown option.
+    assert seen == {"header": "42", "argument": "acme", "option": None}
     fleet.assert_tidy()
 
 

@@ -10,6 +10,7 @@ from celery import Celery
 from celery_tenancy import ConfigurationError, NotFound, Slot, SlotProcessor
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.model.slots import timetable
+from tests.harness.internals import package_keys
 from tests.harness.processes import until
 from tests.harness.simulation import skip_ahead
 
@@ -161,10 +162,12 @@ def test_a_failing_item_is_tried_three_more_times_and_holds_up_nothing(drive, ba
     assert [(each.index, each.tries, each.error) for each in info.failed] == [(0, 4, "OSError: 'planned'")]
     with pytest.raises(NotFound, match="Slot 1 of recorder has not failed"):
         processor.api.retry_slots("recorder", 1)
+    with_failure = package_keys(processor.app.backend.client)
     assert processor.api.retry_slots("recorder", 0) == 1
     assert processor.after(0) == [0]
     assert ((0, doomed) in processor.done, processor.api.slots()[0].failed) == (True, [])
-    assert not processor.app.backend.client.keys("*slot_keys*")
+    # The keys of the slot's finished items go with its failure.
+    assert len(package_keys(processor.app.backend.client)) == len(with_failure) - (base is Keyed)
 
 
 def test_a_fetch_that_fails_is_tried_at_the_next_tick(drive):
@@ -259,6 +262,6 @@ def test_redbeat_drives_it(make_fleet):
 
 def test_ticks_do_not_pile_up_with_no_worker(make_fleet):
     fleet = make_fleet(slots={"cycle": 1, "every": 0.02, "items": 1})
-    fleet.beat()
-    until(lambda: fleet.redis.commands_run() > 500)
+    beat = fleet.beat()
+    until(lambda: beat.log().count("Sending due task") > 20)
     assert fleet.tenancy.queue("celery").waiting == 1

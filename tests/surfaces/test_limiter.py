@@ -1,14 +1,15 @@
 import asyncio
 import math
 import random
+import time
 
 import pytest
 import redis.asyncio
 
 from celery_tenancy import AsyncRateLimiter, ConfigurationError, InvalidTask, RateLimiter
+from celery_tenancy.store import clock
+from tests.harness.internals import package_keys, store_on, stores_text
 from tests.harness.simulation import ScriptWorker
-
-META = "{tenancy}:1:meta"
 
 
 class Sliding:
@@ -40,23 +41,17 @@ class Smooth(Sliding):
         self.empty_at = max(self.empty_at, now) + cost * self.period / self.limit
 
 
-def set_clock(client, seconds):
-    whole, micro = client.time()
-    client.hset(META, "offset", round((seconds - whole - micro / 1e6) * 1000))
-
-
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("model", [Sliding, Fixed, Smooth])
 def test_each_algorithm_agrees_with_a_plain_model(redis_server, model, seed):
-    # Hours for periods, and steps that never land near an edge, so that real time cannot tip an answer.
-    dice, client = random.Random(seed), redis_server.client
+    dice, client, store = random.Random(seed), redis_server.client, store_on(redis_server)
     windows = [model(7, 36_000), model(20, 180_000)]
     options = {"burst": Smooth.burst} if model is Smooth else {}
     limiter = RateLimiter(client, ["7/10h", "20/50h"], name="model", algorithm=model.__name__, **options)
     now, answers = 1_800_000_100, set()
     for _ in range(300):
         now += dice.choice([1, 1, 2, 5, 20]) * 1013
-        set_clock(client, now)
+        clock.stop(store, now)
         cost = dice.choice([1, 1, 2, 5])
         expected = all(window.fits(now, cost) for window in windows)
         assert limiter.check("key", cost).acquired == expected
@@ -67,8 +62,8 @@ def test_each_algorithm_agrees_with_a_plain_model(redis_server, model, seed):
             for window in windows:
                 window.spend(now, cost)
         else:
-            assert all(window.fits(now + decision.retry_after + 5, cost) for window in windows)
-            assert not all(window.fits(now + decision.retry_after - 5, cost) for window in windows)
+            assert all(window.fits(now + decision.retry_after + 0.002, cost) for window in windows)
+            assert not all(window.fits(now + decision.retry_after - 0.002, cost) for window in windows)
         if model is not Smooth:
             assert decision.remaining == min(window.room(now) for window in windows)
     assert answers == {True, False}
@@ -77,17 +72,17 @@ def test_each_algorithm_agrees_with_a_plain_model(redis_server, model, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_big_quota_has_small_state_never_overshoots_and_loses_little(redis_server, seed):
     dice, client, model = random.Random(seed), redis_server.client, Sliding(10**6, 86_400)
-    limiter, now = RateLimiter(client, "1000000/d", name="quota"), 1_800_000_000
+    limiter, store, now = RateLimiter(client, "1000000/d", name="quota"), store_on(redis_server), 1_800_000_000
     for _ in range(1500):
         now += dice.randint(10, 300)
-        set_clock(client, now)
+        clock.stop(store, now)
         cost = dice.randint(1, 6000)
         if limiter.acquire("key", cost):
-            assert model.fits(now + 5, cost)
+            assert model.fits(now, cost)
             model.spend(now, cost)
         else:
             assert model.room(now) - cost < 10**6 * 0.03
-    assert sum(client.memory_usage(key) for key in client.keys("*gate*")) < 6000
+    assert 0 < sum(map(client.memory_usage, package_keys(client))) < 6500
 
 
 def test_the_verbs(redis_server):
@@ -102,8 +97,11 @@ def test_the_verbs(redis_server):
     limiter.reset("a")
     assert limiter.acquire("a", cost=3)
     quick = RateLimiter(redis_server.client, "1/50ms", name="quick")
+    began = time.monotonic()
     assert all(quick.wait(7, timeout=10) for _ in range(3))
-    assert not any(b"secret" in key for key in (limiter.acquire("secret"), *redis_server.client.keys())[1:])
+    assert time.monotonic() - began > 0.099
+    assert limiter.acquire("secret")
+    assert not stores_text(redis_server.client, "secret")
 
 
 def test_the_async_limiter_shares_the_budget(redis_server):

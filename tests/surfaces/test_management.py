@@ -3,6 +3,7 @@ from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
 from celery_tenancy import ConfigurationError, Draining, NotFound, TenancyError
+from tests.harness.internals import package_keys, stores_text
 from tests.harness.processes import until
 from tests.harness.simulation import ScriptWorker, skip_ahead
 
@@ -55,7 +56,7 @@ def test_a_pause_outlasts_restarts_and_resume_keeps_the_limits(any_fleet, scope)
     assert not fleet.history("start", task="keyed")
     fleet.tenancy.resume(**paused)
     fleet.wait("rate_limited")
-    assert len(fleet.wait("end", 3, task="keyed")) == 3
+    assert [event.task for event in fleet.settled()] == ["plain"] + ["keyed"] * 3
 
 
 def test_clear_ends_all_that_waits_and_touches_no_other_tenant(any_fleet):
@@ -95,23 +96,28 @@ def test_cancel_all_aborts_what_runs_too(any_fleet):
 @pytest.mark.parametrize("scope", [{"tenant": "acme"}, {"queue": "celery"}, {"task": "keyed"}])
 def test_drain_refuses_new_sends_until_resumed(make_fleet, scope):
     fleet = make_fleet()
+    fleet.tenancy.resume(**scope)
+    before = package_keys(fleet.redis.client)
+    fleet.tenancy.drain(**scope)
+    fleet.tenancy.resume(**scope)
+    assert package_keys(fleet.redis.client) == before
     fleet.tenancy.drain(**scope)
     with pytest.raises(Draining):
         fleet.keyed.delay("acme")
     fleet.work.apply_async(tenant="other", queue="other")
     fleet.tenancy.resume(**scope)
     fleet.keyed.delay("acme")
-    assert not fleet.redis.client.keys("*controls")
+    assert fleet.tenancy.tenant("acme").waiting == 1
 
 
 def test_overrides_go_field_by_field_and_reach_running_workers(any_fleet):
     fleet = any_fleet(tenancy_tiers={"free": {"concurrency": 1, "rate_limit": "3/h"}}, tenancy_lease=600)
     fleet.worker(size=8)
     group(fleet.work.s(gate="never") for _ in range(5)).apply_async(tenant="acme")
-    fleet.wait("start")
+    assert len(fleet.settled(running=1)) == 1
     fleet.tenancy.override("acme", concurrency=5)
     fleet.wait("rate_limited")
-    assert len(fleet.wait("start", 3)) == 3
+    assert len(fleet.settled(running=3)) == 3
     fleet.tenancy.override("acme", rate_limit=None)
     fleet.wait("start", 5)
     assert fleet.tenancy.tenant("acme").overrides == {"concurrency": 5, "rate_limit": None}
@@ -179,7 +185,8 @@ def test_records_of_finished_tasks_are_bounded_by_count_and_age(make_fleet):
     results = [fleet.work.delay() for _ in range(12)]
     ScriptWorker(fleet.app).run(12)
     assert [fleet.status(result) is not None for result in results] == [False] * 7 + [True] * 5
-    until(lambda: not fleet.redis.client.keys("*:done:*") + fleet.redis.client.keys("*:finished"))
+    assert stores_text(fleet.redis.client, results[-1].id)
+    until(lambda: not any(stores_text(fleet.redis.client, result.id) for result in results))
 
 
 def test_clean(make_fleet):

@@ -148,6 +148,7 @@ def test_terminate_still_works_and_frees_the_slots(any_fleet, pool):
     assert_revoked(fleet, result)
     assert following.get(20) == "next"
     assert fleet.labels() == ["deaf", "next"]
+    fleet.assert_tidy()
     assert [event.terminated for event in fleet.wait("task_revoked")] == [True]
 
 

@@ -7,21 +7,22 @@ import pytest
 from celery import chord, group
 
 from celery_tenancy import BacklogFull, Draining, InvalidTask, RateLimitError, signals, tenant_context
-from tests.harness.history import most_at_once, most_in_window
+from tests.harness.history import most_admitted, most_at_once
 from tests.harness.processes import until
-
-# A start is noted a little after its claim, and more so on a busy machine. The scripts' own tests are exact.
-WINDOW = 0.75
 
 
 def test_celerys_rate_limit_holds_across_workers_as_they_join(any_fleet):
-    fleet = any_fleet(other={"rate_limit": "20/s"})
+    fleet = any_fleet(other={"rate_limit": "10/s"})
     fleet.worker()
-    result = group(fleet.other.s(number) for number in range(80)).delay()
+    early = group(fleet.other.s(number) for number in range(20)).delay()
     fleet.workers(2)
-    assert result.get(60) == list(range(80))
-    assert most_in_window(fleet.history("start"), WINDOW) <= 20
-    assert len(fleet.history("start")) == 80
+    # More than one worker's slots can run at this rate, however late the others joined.
+    late = group(fleet.other.s(number, 0.6) for number in range(20, 45)).delay()
+    assert early.get(60) + late.get(60) == list(range(45))
+    starts = fleet.history("start")
+    assert len({event.host for event in starts}) > 1
+    assert most_admitted(starts, 1) <= 10
+    assert len(starts) == 45
     fleet.assert_tidy()
 
 
@@ -30,7 +31,7 @@ def test_control_rate_limit_holds_for_all_workers(any_fleet):
     fleet.workers(2)
     results = [fleet.other.delay(number) for number in range(4)]
     fleet.wait("rate_limited", limit="task:other")
-    assert len(fleet.wait("start")) == 1
+    assert len(fleet.settled()) == 1
     replies = fleet.app.control.rate_limit("other", "100/s", reply=True, limit=2, timeout=20)
     assert [list(reply.values()) for reply in replies] == [[{"ok": "new rate limit set successfully"}]] * 2
     assert [result.get(20) for result in results] == [0, 1, 2, 3]
@@ -42,10 +43,7 @@ def test_groups_have_a_budget_each_and_the_signal_names_the_one_that_waits(any_f
     fleet.worker()
     for tenant, user in [("a", 1)] * 3 + [("a", 2), ("b", 1)]:
         fleet.limited.apply_async(kwargs={"user": user}, tenant=tenant)
-    assert sorted((event.tenant, event.user) for event in fleet.wait("start", 4)) == [("a", 1)] * 2 + [
-        ("a", 2),
-        ("b", 1),
-    ]
+    assert sorted((event.tenant, event.user) for event in fleet.settled()) == [("a", 1), ("a", 1), ("a", 2), ("b", 1)]
     held = fleet.wait("rate_limited")[0]
     assert (held.tenant, held.limit, held.group) == ("a", "per-user", '["a", "1"]')
     assert held.countdown > 0
@@ -55,7 +53,10 @@ def test_a_concurrency_limit_is_shared_between_tasks_and_workers(any_fleet):
     limit = [{"limit": 2, "name": "exports"}]
     fleet = any_fleet(limited=limit, limited_too=limit)
     fleet.workers(2)
-    group(task.s(["sleep", 0.1]) for task in [fleet.limited, fleet.limited_too] * 6).delay().get(60)
+    result = group(task.s(["gate", "go"]) for task in [fleet.limited, fleet.limited_too] * 6).delay()
+    assert len(fleet.settled(running=2)) == 2
+    fleet.open("go")
+    result.get(60)
     assert most_at_once(fleet.history()) == 2
     fleet.assert_tidy()
 
@@ -67,23 +68,35 @@ def test_with_cap_1_tasks_that_keep_arriving_start_in_the_order_sent(make_fleet)
         (fleet.work, fleet.other)[number % 2].apply_async([number], tenant="acme")
         fleet.wait("start", number // 3)
     assert [event.label for event in fleet.wait("start", 25)] == list(range(25))
+    assert most_admitted(fleet.history("start"), 1) <= 10
+    assert most_at_once(fleet.history()) == 1
 
 
 def test_retry_after_holds_the_group_everywhere_and_a_shorter_wait_does_not_cut_it(any_fleet):
     fleet = any_fleet(limited=[{"rate": "1000/s", "by": "user", "name": "api"}])
     fleet.workers(2)
-    fleet.limited.delay(["gate", "go"], user="ann")
+    short = fleet.limited.delay(["gate", "go", "then retry-after", 0.01, "api"], user="ann", label="short")
     fleet.wait("start")
-    first = fleet.limited.delay(["retry-after", 2, "api"], user="ann", label="first")
-    refused_at = fleet.wait("end", id=first.id)[0].at
-    fleet.wait_status(first, reason="retry-after")
-    results = [fleet.limited.delay(user=user, label=user) for user in ("ann", "ann", "bob")]
-    assert results[2].get(20) == "bob"
+    long = fleet.limited.delay(["retry-after", 3600, "api"], user="ann", label="long")
+    fleet.wait_status(long, reason="retry-after")
     fleet.open("go")
-    assert [result.get(20) for result in (first, *results[:2])] == ["first", "ann", "ann"]
-    later = [event for event in fleet.history("start", user="ann") if event.at > refused_at]
-    assert len(later) == 3
-    assert min(event.at for event in later) >= refused_at + 2
+    fleet.wait("end", label="short")
+    until(lambda: fleet.status(short).state != "RUNNING")
+    later = fleet.limited.delay(user="ann", label="later")
+    assert fleet.limited.delay(user="bob", label="bob").get(20) == "bob"
+    assert [event.label for event in fleet.settled()] == ["short", "long", "bob"]
+    assert fleet.status(later).reason == "retry-after"
+    assert fleet.status(later).countdown > 3000
+
+
+def test_a_group_goes_on_when_its_retry_after_ends(any_fleet):
+    fleet = any_fleet(limited=[{"rate": "1000/s", "name": "api"}])
+    fleet.worker(size=1)
+    results = [fleet.limited.delay(["retry-after", 1, "api"], label="first")]
+    refused = fleet.wait("start")[0]
+    results.append(fleet.limited.delay(label="second"))
+    assert [result.get(20) for result in results] == ["first", "second"]
+    assert [event.admitted >= refused.admitted + 1 for event in fleet.history("start")] == [False, True, True]
 
 
 def test_waiting_spends_no_retry_and_reports_no_error(any_fleet):
@@ -106,6 +119,7 @@ def test_retry_after_without_a_limit_holds_only_that_task_for_that_tenant(any_fl
     assert fleet.scripted.apply_async(kwargs={"label": "b"}, tenant="b").get(20) == "b"
     assert fleet.work.apply_async(["a"], tenant="a").get(20) == "a"
     assert fleet.status(held).reason == "retry-after"
+    assert held.id not in [event.id for event in fleet.settled()]
 
 
 def test_a_limit_deployed_later_reaches_the_backlog(any_fleet):
@@ -114,7 +128,7 @@ def test_a_limit_deployed_later_reaches_the_backlog(any_fleet):
         fleet.limited.delay(user=user)
     fleet.worker(limited=[{"rate": "1/h", "by": "user"}])
     fleet.wait("rate_limited", 2)
-    assert sorted(event.user for event in fleet.wait("start", 2)) == ["a", "b"]
+    assert sorted(event.user for event in fleet.settled()) == ["a", "b"]
 
 
 @pytest.mark.parametrize(

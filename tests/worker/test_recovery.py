@@ -8,8 +8,8 @@ from billiard.exceptions import WorkerLostError
 from celery import chord, group
 from kombu.exceptions import OperationalError
 
-from celery_tenancy.store.scripts import script
-from tests.harness.history import most_at_once
+from tests.harness.history import most_admitted, most_at_once
+from tests.harness.internals import CLAIM_SCRIPT, SEND_SCRIPT, START_SCRIPT
 from tests.harness.processes import until
 from tests.harness.proxy import LossyProxy
 from tests.harness.servers import RedisServer, replicated
@@ -119,14 +119,16 @@ def test_a_lost_reply_neither_loses_repeats_nor_charges_twice(make_fleet, cleanu
     fleet = make_fleet(tenancy_redis_url=proxy.url, tenancy_tiers=tiers, tenancy_backlog=backlog_name)
     results = []
     for number in range(20):
-        proxy.lose_next(script("send").digest)
-        results.append(fleet.work.apply_async([number, 0.01], tenant="acme"))
-    digests, calls = (script("claim").digest, script("start").digest), iter(range(10**9))
+        proxy.lose_next(SEND_SCRIPT.digest)
+        results.append(fleet.work.apply_async([number], {"gate": "go"}, tenant="acme"))
+    digests, calls = (CLAIM_SCRIPT.digest, START_SCRIPT.digest), iter(range(10**9))
     proxy.loses = lambda request: any(digest in request for digest in digests) and next(calls) % 2 == 0
     fleet.worker()
+    assert len(fleet.settled(running=2)) == 2
+    fleet.open("go")
     assert [result.get(60) for result in results] == list(range(20))
     assert sorted(fleet.labels()) == list(range(20))
-    assert most_at_once(fleet.history()) <= 2
+    assert most_at_once(fleet.history()) == 2
     assert proxy.lost > 25
     fleet.assert_tidy()
 
@@ -134,8 +136,8 @@ def test_a_lost_reply_neither_loses_repeats_nor_charges_twice(make_fleet, cleanu
 def test_a_claim_that_is_always_due_does_not_starve_the_broker_backlog(make_fleet, cleanup, redis_server):
     proxy, claims = cleanup(LossyProxy(redis_server)), itertools.count()
     # The answer to each resent claim asks for another at once.
-    proxy.loses = lambda request: script("claim").digest in request and next(claims) % 2 == 0
-    redis_server.client.script_load(script("claim").source)
+    proxy.loses = lambda request: CLAIM_SCRIPT.digest in request and next(claims) % 2 == 0
+    redis_server.client.script_load(CLAIM_SCRIPT.source)
     fleet = make_fleet(tenancy_redis_url=proxy.url, tenancy_backlog="broker")
     fleet.worker()
     until(lambda: proxy.lost > 5)
@@ -191,6 +193,7 @@ def test_work_resumes_after_a_sentinel_failover(make_fleet, cleanup, tmp_path):
     fleet.wait("end", 61, timeout=60)
     fleet.assert_tidy()
     assert sorted(fleet.labels()) == list(range(61))
+    assert most_admitted(fleet.history("start"), 1) <= 20
     assert worker.alive
 
 

@@ -52,6 +52,7 @@ def test_autoscale_grows_for_the_backlog(any_fleet):
     fleet.worker("--autoscale", "4,1", pool="prefork")
     result = group(fleet.work.s(gate="go") for _ in range(6)).apply_async(tenant="acme")
     fleet.wait("start", 4)
+    assert fleet.tenancy.tenant("acme").running == 4
     fleet.open("go")
     result.get(20)
     assert most_at_once(fleet.history()) == 4
@@ -101,7 +102,7 @@ def test_the_policy_that_appeared_last_wins_while_it_has_a_worker(make_fleet):
     fleet = make_fleet(tenancy_tiers={"free": {"concurrency": 1}})
     fleet.worker(size=8)
     group(fleet.work.s(gate="first") for _ in range(3)).apply_async(tenant="acme")
-    fleet.wait("start")
+    assert len(fleet.settled(running=1)) == 1
     newer = fleet.worker("-Q", "elsewhere", tenancy_tiers={"free": {"concurrency": 3}})
     fleet.wait("start", 3)
     fleet.worker("-Q", "elsewhere")
