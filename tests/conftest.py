@@ -13,6 +13,7 @@ TIERS = {"free": {"weight": 1}, "pro": {"weight": 5}, "enterprise": {"weight": 2
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "damages_store(reason): leaves keys behind on purpose, so skips the leak check")
+    config.addinivalue_line("markers", "patch(*rows, case): fails without these rows of the table of patches")
 
 
 def assert_no_leak(request, config):

@@ -181,6 +181,7 @@ def test_a_task_aborted_by_shutdown_goes_back_though_redis_never_hears(any_fleet
     assert len(fleet.history("start")) == 2
 
 
+@pytest.mark.patch("event_dispatcher.connection.drain_events", case="classic")
 def test_gevent_goes_on_while_the_broker_confirms_events(any_fleet):
     fleet = any_fleet(broker_transport_options={"confirm_publish": True}, task_ignore_result=True)
     group(fleet.work.s(number) for number in range(100)).delay()

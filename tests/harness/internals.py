@@ -3,7 +3,8 @@
 from celery import Celery
 
 from celery_tenancy.app.extension import extension_of
-from celery_tenancy.store import work
+from celery_tenancy.control.results import Results
+from celery_tenancy.store import clock, work
 from celery_tenancy.store.policy import Policy
 from celery_tenancy.store.scripts import script
 
@@ -18,13 +19,16 @@ def store_on(server):
     return extension_of(Celery(broker=server.url, set_as_current=False)).store
 
 
-def dismiss_workers(app):
-    """Has each worker that Redis knows give back its tasks and leave, as a dead one cannot."""
+def dismiss_workers(app, queues):
+    """Does for the dead workers of these queues what a worker does as it leaves."""
     extension = extension_of(app)
     store, policy = extension.store, Policy.of(extension.settings, [])
     for worker in store.records("workers"):
         while not work.renew(store, work.Registration(worker, worker, policy, "redis"), lease=0).wait:
             pass
+    # Until no result is still lent to one of them for writing.
+    clock.advance(store, 3600)
+    Results(app, store, extension.queues, 1).write_owed(queues)
 
 
 def package_keys(client):

@@ -26,8 +26,8 @@ def leaked_keys(config):
         except (OperationalError, ConfigurationError):
             # The test took its Redis away, or is about settings that name none.
             return []
-        dismiss_workers(app)
         tenancy = Tenancy(app)
+        dismiss_workers(app, [queue.name for queue in tenancy.queues()])
         for queue in tenancy.queues():
             tenancy.cancel_all(queue=queue.name)
         return strays_of(app)

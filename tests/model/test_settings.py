@@ -103,6 +103,7 @@ def test_a_wrong_setting_is_named(config, message):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.patch("worker.callback")
 def test_a_wrong_setting_stops_the_worker(make_fleet):
     worker = make_fleet().worker(wait=False, tenancy_leese=5)
     assert worker.popen.wait(60) == 2

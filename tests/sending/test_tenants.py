@@ -52,8 +52,7 @@ def test_a_producer_without_the_package_is_adopted(any_fleet):
     )
     fleet.worker()
     seen = tenants_by_label(fleet, 3)
-    # Celery alone makes a property of an unknown option.
-    assert seen == {"header": "42", "argument": "acme", "option": None}
+    assert seen == {"header": "42", "argument": "acme", "option": "beta"}
     fleet.assert_tidy()
 
 
@@ -87,6 +86,7 @@ def test_a_canvas_carries_its_tenant_through_plain_tasks(any_fleet):
     assert tenants_by_label(fleet, 8) == {**expected, "first": "first"}
 
 
+@pytest.mark.patch("chord.run")
 def test_a_chords_callback_never_inherits_from_a_member(any_fleet):
     fleet = any_fleet()
     fleet.worker()
@@ -186,6 +186,7 @@ def test_the_resolver_is_cached_and_a_failure_keeps_the_last_tier(make_fleet, mo
     assert "failed for tenant 'acme'" in caplog.text
 
 
+@pytest.mark.patch("WorkController.setup_queues")
 def test_a_tiers_queue_gives_way_to_the_call_and_to_task_routes(any_fleet):
     unique = uuid.uuid4().hex
     big, routed, named = (name + unique for name in ("big", "routed", "named"))
@@ -260,6 +261,7 @@ def test_without_an_inherited_tenant_each_link_follows_the_one_before(make_fleet
     assert [event.tenant for event in fleet.history("start") if event.label] == ["b", "b"]
 
 
+@pytest.mark.patch("Backend.chord_error_from_stack")
 def test_a_chords_errback_does_not_run_under_a_members_tenant(make_fleet):
     fleet = make_fleet()
     fleet.worker()

@@ -262,6 +262,7 @@ def test_redbeat_drives_it(make_fleet):
 
 def test_ticks_do_not_pile_up_with_no_worker(make_fleet):
     fleet = make_fleet(slots={"cycle": 1, "every": 0.02, "items": 1})
-    beat = fleet.beat()
-    until(lambda: beat.log().count("Sending due task") > 20)
+    fleet.beat()
+    # Only beat calls scripts meanwhile, at least one for each tick.
+    until(lambda: fleet.redis.client.info("commandstats").get("cmdstat_evalsha", {}).get("calls", 0) > 30)
     assert fleet.tenancy.queue("celery").waiting == 1

@@ -29,7 +29,9 @@ def test_format_1_opens_whole(make_fleet):
     fleet = make_fleet(**CONFIG)
     client, tenancy = fleet.redis.client, fleet.tenancy
     for key, dumped in json.loads(dump_path(1).read_text()).items():
-        client.restore(bytes.fromhex(key), 0, bytes.fromhex(dumped))
+        # A dump does not say when its key expires.
+        name = bytes.fromhex(key)
+        client.restore(name, 3_600_000 * (b":done:" in name or b":receipt:" in name), bytes.fromhex(dumped))
     # Back to the moment of the dump, however long ago that was.
     client.hset("{tenancy}:1:meta", "offset", -(10**12))
 

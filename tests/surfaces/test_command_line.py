@@ -133,6 +133,7 @@ def test_a_missing_app_and_an_unreachable_redis_give_one_line(make_fleet, tmp_pa
     assert (away.returncode, "Cannot reach Redis at 127.0.0.1" in line, "hunter2" in line) == (3, True, False)
 
 
+@pytest.mark.patch("purge.callback")
 def test_celery_purge_covers_the_backlog(make_fleet):
     fleet = make_fleet(tenancy_tiers=None)
     results = [fleet.keyed.delay("acme"), fleet.work.apply_async(queue="kept")]

@@ -216,6 +216,7 @@ def test_release_hands_the_backlog_to_plain_celery(make_fleet):
     assert chained.get(20) == 3
 
 
+@pytest.mark.patch("Control.purge")
 def test_control_purge_covers_the_backlog(any_fleet):
     fleet = any_fleet()
     results = [fleet.keyed.delay("acme"), fleet.work.delay(), fleet.plain.delay()]

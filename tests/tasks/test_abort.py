@@ -212,6 +212,7 @@ def test_a_task_that_outlasts_the_lease_in_warm_shutdown_keeps_it_and_hears_a_ca
 
 
 @pytest.mark.parametrize("how", ["checkpoints", "stubborn"])
+@pytest.mark.patch("controller.wait_for_soft_shutdown")
 def test_soft_shutdown_signals_first_and_loses_nothing(make_fleet, how):
     fleet = make_fleet(worker_soft_shutdown_timeout=1)
     leaving = fleet.worker(pool="prefork", size=2)

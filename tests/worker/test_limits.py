@@ -86,7 +86,8 @@ def test_retry_after_holds_the_group_everywhere_and_a_shorter_wait_does_not_cut_
     assert fleet.limited.delay(user="bob", label="bob").get(20) == "bob"
     assert [event.label for event in fleet.settled()] == ["short", "long", "bob"]
     assert fleet.status(later).reason == "retry-after"
-    assert fleet.status(later).countdown > 3000
+    if not fleet.in_broker:  # there it counts down to the message's next return
+        assert fleet.status(later).countdown > 3000
 
 
 def test_a_group_goes_on_when_its_retry_after_ends(any_fleet):

@@ -88,6 +88,7 @@ def test_a_thawed_worker_hears_lease_lost_and_cannot_settle_its_successors_task(
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+@pytest.mark.patch("kombu.utils.functional.sleep", case="gevent")
 def test_redis_restarts_after_longer_than_a_lease(make_fleet, cleanup, tmp_path, pool):
     server = cleanup(RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always"))
     fleet = make_fleet(server, tenancy_lease=2)

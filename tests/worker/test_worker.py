@@ -10,6 +10,7 @@ from tests.harness.processes import Process, celery_command, until
 
 
 @pytest.mark.parametrize("config", [{}, {"worker_disable_prefetch": True}])
+@pytest.mark.patch("task_consumer.channel.qos.can_consume", "connection.drain_events", case="threads")
 def test_ordinary_tasks_and_ours_share_the_pool(make_fleet, pool, config):
     fleet = make_fleet(task_ignore_result=True, **config)
     group(task.s(seconds=0.02) for task in (fleet.plain, fleet.work) for _ in range(60)).delay()
@@ -127,6 +128,7 @@ def test_the_worker_keeps_its_tasks_when_the_broker_connection_drops(make_fleet)
     assert worker.alive
 
 
+@pytest.mark.patch("WorkController.setup_includes")
 def test_tasks_that_come_only_from_include(cleanup, tmp_path, redis_server):
     (tmp_path / "bare.py").write_text(f"import celery\napp = celery.Celery(broker={redis_server.url!r})")
     (tmp_path / "included.py").write_text(

@@ -1,0 +1,35 @@
+import pytest
+from celery import chain, chord, group
+
+from celery_tenancy import tenant_context
+
+CANVASES = {"chain": chain, "group": group, "chord": lambda members: chord(members, members[-1].clone())}
+
+
+def waiting(fleet):
+    return {tenant.id: tenant.waiting for tenant in fleet.tenancy.tenants()}
+
+
+@pytest.mark.patch("Celery.send_task")
+def test_a_send_by_name_goes_to_the_backlog_and_not_to_the_broker(make_fleet):
+    fleet = make_fleet()
+    fleet.app.send_task("keyed", ["acme"])
+    assert (waiting(fleet), fleet.redis.client.llen("celery")) == ({"acme": 1}, 0)
+
+
+@pytest.mark.patch("chain.run", "group.apply_async", "chord.apply_async")
+@pytest.mark.parametrize("kind", CANVASES)
+def test_the_tenant_of_a_canvas_gives_way_to_a_members_own(make_fleet, kind):
+    fleet = make_fleet()
+    CANVASES[kind]([fleet.work.si().set(tenant="own"), fleet.work.si()]).apply_async(tenant="whole")
+    assert waiting(fleet) == ({"own": 1} if kind == "chain" else {"own": 1, "whole": 1})
+
+
+@pytest.mark.patch("chain.set", "group.set", "chord.set")
+@pytest.mark.parametrize("kind", CANVASES)
+def test_a_canvas_keeps_its_tenant_when_it_is_joined_to_another(make_fleet, kind):
+    fleet = make_fleet()
+    inner = CANVASES[kind]([fleet.work.si(), fleet.work.si()]).set(tenant="inner")
+    with tenant_context("outer"):
+        (inner | fleet.work.si()).delay()
+    assert waiting(fleet) == {"inner": 1 if kind == "chain" else 2}

@@ -1,0 +1,62 @@
+import signal
+
+import pytest
+from celery import signals
+
+from tests.harness.processes import PATIENCE, until
+
+
+@pytest.mark.patch("controller.signal_consumer_close")
+def test_a_worker_that_is_told_to_stop_by_remote_control_signals_its_tasks(make_fleet):
+    fleet = make_fleet()
+    worker = fleet.worker(pool="prefork", size=1)
+    result = fleet.listens.delay()
+    fleet.wait("start")
+    fleet.app.control.shutdown()
+    assert fleet.wait("fired")[0].reason == "shutdown"
+    worker.popen.wait(PATIENCE)
+    assert fleet.status(result).state == "PENDING"
+
+
+@pytest.mark.patch("consumer.add_task_queue", "consumer.cancel_task_queue")
+def test_a_worker_follows_the_queues_that_it_is_given_and_relieved_of(make_fleet):
+    fleet = make_fleet()
+    asked = {"destination": [fleet.worker().hostname], "reply": True, "timeout": PATIENCE}
+    assert fleet.app.control.add_consumer("added", **asked)
+    assert fleet.app.control.cancel_consumer("celery", **asked)
+    left, taken = fleet.work.delay("left"), fleet.work.apply_async(["taken"], queue="added")
+    assert taken.get(PATIENCE) == "taken"
+    assert fleet.labels() == ["taken"]
+    fleet.wait_status(left, "PENDING", "no-worker")
+
+
+@pytest.mark.patch("pool.flush")
+def test_a_task_that_a_child_has_not_yet_taken_outlasts_a_reconnection(make_fleet):
+    fleet = make_fleet()
+    worker = fleet.worker(pool="prefork", size=1)
+    fleet.work.delay("warm").get(PATIENCE)
+    for child in worker.children():
+        child.send_signal(signal.SIGSTOP)
+    result = fleet.work.delay("handed over")
+    worker.wait_for_log(f"{result.id}] received")
+    assert fleet.app.control.ping([worker.hostname], timeout=PATIENCE)
+    fleet.redis.client.client_kill_filter(_type="normal")
+    until(lambda: worker.log().count("Connected to") > 1, "the reconnection")
+    worker.signal(signal.SIGCONT, family=True)
+    fleet.wait_status(result, "COMPLETED")
+    assert fleet.labels() == ["warm", "handed over"]
+
+
+def note_the_exit_handler(project):
+    def note(sender, **_):
+        project.note("handler", wraps=hasattr(sender.pool._pool._event_process_exit, "__wrapped__"))
+
+    signals.worker_ready.connect(note, weak=False)
+
+
+@pytest.mark.patch("pool._pool._event_process_exit")
+def test_a_prefork_pool_has_the_handler_that_waits_for_a_childs_exit(make_fleet):
+    """The race that it closes cannot be brought about at will. ``tests/compat`` tests the handler itself."""
+    fleet = make_fleet()
+    fleet.worker(pool="prefork", size=1, extend=f"{__name__}:note_the_exit_handler")
+    assert fleet.wait("handler")[0].wraps
