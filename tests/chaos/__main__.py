@@ -1,4 +1,5 @@
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -61,4 +62,6 @@ def main(seeds, first, tasks, setup, faults, quick, keep):
     sys.exit(bool(failed))
 
 
+# So that a run which is told to stop takes its servers and workers with it.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 main()

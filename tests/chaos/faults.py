@@ -53,8 +53,8 @@ def kill_child(run):
 
 @contextlib.contextmanager
 def _killing(run, worker):
+    run.setup.before_kill(run.fleet, worker)
     began = run.observer.look()
-    run.setup.before_kill(worker)
     yield
     killed_at = time.time()
     run.note("killed", worker=worker.hostname, child=None, began=began, poison=False)

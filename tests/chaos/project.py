@@ -8,7 +8,9 @@ import time
 from functools import partial
 
 from celery import Celery, bootsteps, signals
+from celery.worker.control import control_command
 from gevent.monkey import get_original
+from kombu.transport import redis as redis_transport
 
 import celery_tenancy as ct
 from tests.harness.admission import admitted_at, attempt_id
@@ -72,6 +74,13 @@ def report_worker(app, note):
 
     app.steps["consumer"].add(Serving)
     signals.worker_ready.connect(on_ready, weak=False)
+    signals.task_retry.connect(lambda **_: note("stored retry", attempt=attempt_id()), weak=False)
+
+
+@control_command()
+def stop_popping(state):
+    redis_transport.Channel._brpop_start = lambda *args, **options: None
+    return {"ok": "stopped"}
 
 
 def kill_own_worker(task, note):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 import time
 
 import psutil
@@ -31,7 +30,7 @@ class Setup:
         self._stack.callback(server.kill)
         return server
 
-    def before_kill(self, worker):
+    def before_kill(self, fleet, worker):
         pass
 
     def lost_messages(self, app, killed_at):
@@ -66,21 +65,17 @@ class Broker(Single):
             task_reject_on_worker_lost=True,
         )
 
-    def before_kill(self, worker):
-        """kombu loses a message that it has popped and not yet noted, so the worker is stopped while it has none."""
-
-        def stopped_while_waiting():
-            worker.signal(signal.SIGSTOP)
-            process = psutil.Process(worker.pid)
-            until(lambda: process.status() == psutil.STATUS_STOPPED, "the worker to stop")
-            own = {f"127.0.0.1:{each.laddr.port}" for each in process.net_connections()}
-            client = self.broker.client
-            popping = [each["id"] for each in client.client_list() if each["addr"] in own and each["cmd"] == "brpop"]
-            if all(client.client_unblock(each) for each in popping):
-                return True
-            worker.signal(signal.SIGCONT)
-
-        until(stopped_while_waiting, "the worker to wait for a message", timeout=60, pause=0.02)
+    def before_kill(self, fleet, worker):
+        """kombu loses a message that it has popped from Redis and not yet noted, so the worker first stops popping."""
+        client, control = self.broker.client, fleet.app.control
+        control.broadcast("stop_popping", destination=[worker.hostname], reply=True, timeout=30)
+        own = {f"127.0.0.1:{each.laddr.port}" for each in psutil.Process(worker.pid).net_connections()}
+        for each in client.client_list():
+            if each["addr"] in own and each["cmd"] == "brpop":
+                client.client_unblock(each["id"])
+        # Its loop has been round once more by the second answer.
+        for _ in range(2):
+            control.ping([worker.hostname], timeout=30)
 
     def lost_messages(self, app, killed_at):
         """Stands in for the visibility timeout. Live workers have passed on their own messages by then."""
