@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,6 +32,8 @@ class Submission:
 
     attempt: AttemptHandle
     _call: Callable[[], Any]
+    #: It orders the submissions of several workers.
+    serial: int = field(default_factory=itertools.count().__next__)
 
     def accept(self) -> None:
         self.attempt.on_accepted(os.getpid(), 0)
@@ -95,7 +98,9 @@ class Worker:
         self.notices: deque[str] = deque()
         #: A frozen worker does nothing, and its notices wait for it.
         self.frozen = False
-        self._due: dict[Routine, float] = dict.fromkeys(node.routines, 0)
+        # The pump comes last, as a real worker's other threads have begun before it claims.
+        routines = sorted(node.routines, key=lambda routine: routine is node.dispatcher.pump)
+        self._due: dict[Routine, float] = dict.fromkeys(routines, 0)
 
     @property
     def due_at(self) -> float:
@@ -104,17 +109,22 @@ class Worker:
             return math.inf
         return 0 if self.notices or any(routine.poked for routine in self._due) else min(self._due.values())
 
+    def step(self) -> bool:
+        """Runs one routine that is due, and returns whether there was one."""
+        now = self._clock.now
+        while self.notices:
+            self.node.on_notice(self.notices.popleft())
+        routine = next((each for each, due in self._due.items() if each.poked or due <= now), None)
+        if routine:
+            pause = routine.step()
+            self._due[routine] = math.inf if pause is None or pause == math.inf else now + math.ceil(pause * 1000)
+        return routine is not None
+
     def work(self) -> None:
         """Does all that it can do at this moment."""
-        now = self._clock.now
         for _ in range(MOST_STEPS):
-            while self.notices:
-                self.node.on_notice(self.notices.popleft())
-            routine = next((each for each, due in self._due.items() if each.poked or due <= now), None)
-            if routine is None:
+            if not self.step():
                 return
-            pause = routine.step()
-            self._due[routine] = math.inf if pause in (None, math.inf) else now + math.ceil((pause or 0) * 1000)
         raise RuntimeError(f"The worker {self.consumer.hostname} calls Redis again and again, and gets nowhere.")
 
     def shut_down(self) -> None:

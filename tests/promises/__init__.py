@@ -1,0 +1,1 @@
+"""The scheduler's six promises, checked on seeded scenarios against a reference in plain Python."""

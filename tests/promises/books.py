@@ -1,0 +1,156 @@
+"""What waits, what runs and what each limit has left, kept in plain Python beside whichever scheduler is playing."""
+
+import math
+from bisect import insort
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .scenario import Code, Rate, Send, Terms
+from .windows import ALGORITHMS, LATEST
+
+#: A worker may keep an outcome to itself for this long.
+SETTLING = 10
+
+
+@dataclass(eq=False)
+class Job:
+    number: int
+    send: Send
+    #: The sender's.
+    code: Code
+    sent_at: int
+    stream: object = None
+    #: "scheduled", "waiting", "running", "stranded" (on a dead worker), or its final ``TaskState``.
+    state: str = "scheduled"
+    #: When it joined the back of its lane, and a serial number.
+    place: tuple = ()
+    #: When it last came back from a run.
+    back_at: float = -math.inf
+    ended_at: float = math.inf
+    runs: int = 0
+    deaths: int = 0
+    waits: int = 0
+    revoked: bool = False
+    #: The books cannot know whether it is still to run.
+    doubtful: bool = False
+    lane: tuple = ()
+
+    @property
+    def is_open(self):
+        return self.state.islower()
+
+    def __str__(self):
+        return f"job {self.number} ({self.send})"
+
+
+class Gate(NamedTuple):
+    id: tuple
+    cap: int | None
+    rate: Rate | None
+    priced: bool = False
+
+
+class Books:
+    def __init__(self, code):
+        self.code, self.jobs = code, []
+        self.lanes = {}
+        self.paused, self.set_tiers, self.set_limits, self.overrides = set(), {}, {}, defaultdict(dict)
+        #: Slots in use, by gate. Those of dead workers may or may not have come back.
+        self.running, self.stranded = Counter(), Counter()
+        #: When each ``RetryAfter`` was raised, and when it ends.
+        self.holds = defaultdict(list)
+        self._windows, self._gates, self._openings = {}, {}, defaultdict(dict)
+
+    def terms(self, tenant):
+        if tenant is None:
+            return Terms()
+        tier = self.code.tiers[self.set_tiers.get(tenant) or tenant.partition("-")[0]]
+        return replace(tier, **{name: value for name, (value, _) in self.overrides[tenant].items()})
+
+    def terms_changed(self):
+        self._gates.clear()
+        self._openings.clear()
+
+    def deploy(self, code):
+        waiting, self.code, self.lanes = [job for lane in self.lanes.values() for job in lane], code, {}
+        self.terms_changed()
+        for job in waiting:
+            self.file(job)
+
+    def lane_of(self, send):
+        by_user = any(self.code.limits[name].by == "user" for name in self.code.tasks[send.task].limits)
+        return send.tenant, send.queue, send.task, send.priority, send.user if by_user else None
+
+    def file(self, job):
+        job.lane, job.state = self.lane_of(job.send), "waiting"
+        insort(self.lanes.setdefault(job.lane, []), job, key=lambda each: each.place)
+
+    def take(self, job, state):
+        if job.state == "waiting":
+            self.lanes[job.lane].remove(job)
+            if not self.lanes[job.lane]:
+                del self.lanes[job.lane]
+        job.state = state
+
+    def gates(self, job):
+        """Those with a rate or a cap."""
+        if job.lane not in self._gates:
+            self._gates[job.lane] = [gate for gate in self._all_gates(job.send) if gate.cap or gate.rate]
+        return self._gates[job.lane]
+
+    def _all_gates(self, send):
+        terms, queue, task = self.terms(send.tenant), self.code.queues.get(send.queue), self.code.tasks[send.task]
+        yield Gate(("tenant", send.tenant), terms.cap, terms.rate)
+        if queue:
+            yield Gate(("queue", send.queue), queue.cap, queue.rate)
+        if task.per_second:
+            yield Gate(("task", send.task), None, Rate(((task.per_second, 1000),), "smooth"))
+        for name in task.limits:
+            limit = self.code.limits[name]
+            group = limit.by and getattr(send, limit.by)
+            value = self.set_limits.get((name, group)) or self.set_limits.get((name, None))
+            rate = limit.rate and (replace(limit.rate, windows=value.windows) if value else limit.rate)
+            yield Gate((name, group), limit.cap and (value or limit.cap), rate, limit.priced)
+
+    def is_paused(self, send):
+        return not self.paused.isdisjoint((("tenant", send.tenant), ("queue", send.queue), ("task", send.task)))
+
+    def _window(self, gate, period):
+        key = (gate.id, gate.rate.algorithm, period)
+        if key not in self._windows:
+            self._windows[key] = ALGORITHMS[gate.rate.algorithm](period)
+        return self._windows[key]
+
+    def opens_at(self, gate, cost, bound):
+        """The earliest or the latest time at which the gate has room, if nothing else starts or ends."""
+        if gate.cap and self.running[gate.id] + (bound == LATEST and self.stranded[gate.id]) >= gate.cap:
+            return math.inf
+        cost, known = cost if gate.priced else 1, self._openings[gate.id]
+        if not (gate.rate and cost):
+            return 0
+        if (cost, bound) not in known:
+            known[cost, bound] = max(
+                self._window(gate, period).opens_at(limit, gate.rate.burst, cost, bound)
+                for limit, period in gate.rate.windows
+            )
+        return known[cost, bound]
+
+    def held_until(self, job):
+        """The end of every ``RetryAfter`` that may touch the job."""
+        if not self.holds:
+            return 0
+        keys = [gate.id for gate in self.gates(job)] + [(job.send.tenant, job.send.task)]
+        return max((ends for key in keys for _, ends in self.holds.get(key, ())), default=0)
+
+    def charge(self, job, now):
+        """Returns the gates at which it holds a slot."""
+        for gate in self.gates(job):
+            cost = job.send.cost if gate.priced else 1
+            for limit, period in gate.rate.windows if gate.rate and cost else ():
+                self._window(gate, period).charge(limit, cost, now)
+            self._openings[gate.id].clear()
+        # A tier's and a queue's caps also count the tasks that started before there was a cap.
+        slots = {("tenant", job.send.tenant), ("queue", job.send.queue), *(gate.id for gate in self.gates(job))}
+        self.running.update(slots)
+        return slots

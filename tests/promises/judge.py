@@ -1,0 +1,254 @@
+"""The six promises, as checks of a play on the real fleet."""
+
+import math
+from collections import Counter
+from itertools import pairwise
+
+from tests.harness.keys import stray_keys
+
+from .books import SETTLING
+from .play import Play
+from .reference import CHARGES, Reference
+from .scenario import ROUND_ROBIN
+from .windows import EARLIEST, LATEST
+
+#: A task that could start may wait this long, and a further turn for each lane that shares a gate with it.
+PROMPTLY, TURN = 50, 20
+#: The part of a gate's time for which it may keep room.
+KEPT = 0.1
+#: With others keeping its gates busy, a task must start within this many of their longest runs and periods.
+PATIENCE = 150
+#: A bystander may wait this long, beyond three of the longest runs.
+UNDISTURBED = 60
+#: About 10 ms of Redis's time.
+MOST_COMMANDS = 2500
+#: While calls take time, each task costs the reference this much more: a claim, its reply and a settlement.
+ROUND_TRIPS = 3
+
+
+class Broken(AssertionError):
+    def __init__(self, promise, text):
+        super().__init__(f"{promise}: {text}")
+        self.promise = promise
+
+
+def require(holds, promise, text):
+    if not holds:
+        raise Broken(promise, text() if callable(text) else text)
+
+
+def _codes(scenario):
+    return [scenario.code, *(details[0] for _, name, *details in scenario.actions if name == "deploy")]
+
+
+def _longest_period(scenario):
+    tables = [table for code in _codes(scenario) for table in (code.limits, code.tiers, code.queues)]
+    rates = [each.rate for table in tables for each in table.values() if each.rate]
+    return max((period for rate in rates for _, period in rate.windows), default=0)
+
+
+class Judge:
+    def __init__(self, scenario):
+        self.scenario, sends = scenario, scenario.sends
+        self.longest_run = max(send.takes for send in sends)
+        #: Any gate opens within this, if nothing else takes it.
+        self.beat = self.longest_run + _longest_period(scenario)
+        self._dearest = max(send.cost for send in sends)
+        #: By lane: for how long it could have started, just now, and in all while room may have been kept.
+        self._idle, self._kept_waiting = {}, Counter()
+
+    # Safe
+
+    def on_start(self, play, job, machine, at):
+        books, send = play.books, job.send
+
+        def safe(holds, text):
+            require(holds, "Safe", lambda: f"{job} started at {at}, {text}.")
+
+        expired = send.expires and at > job.sent_at + send.expires
+        # While calls take time, the books may hear of a start just after the job's expiry.
+        just_in_time = send.expires and not expired and play.now > job.sent_at + send.expires
+        safe(job.state in ("waiting", "stranded") or just_in_time, f"but it is {job.state}")
+        safe(not job.revoked, "after it was cancelled")
+        safe(not expired and at >= job.sent_at + send.countdown, "outside its time")
+        safe(job.state != "stranded" or job.doubtful or at > job.back_at + self.scenario.lease / 2, "within a lease")
+        safe(not books.is_paused(send), "while paused")
+        safe(send.queue in machine.queues and len(machine.runs) < machine.slots, "on a worker with no slot for it")
+        for gate in books.gates(job):
+            opens = books.opens_at(gate, send.cost, EARLIEST)
+            safe(opens <= at + 1e-6, f"but {gate.id} (cap {gate.cap}, rate {gate.rate}) is shut until {opens}")
+        for key in [*(gate.id for gate in books.gates(job)), (job.lane, True)] if job.code is books.code else ():
+            for raised, ends in books.holds.get(key, ()):
+                safe(not raised + SETTLING < at < ends, f"but a RetryAfter holds {key} until {ends}")
+        for other in books.lanes.get(job.lane, ()) if job.state == "waiting" and not job.deaths else ():
+            if other is job:
+                break
+            safe(not self._is_surely_before(other, job, books, at), f"ahead of {other}")
+
+    def _is_surely_before(self, other, job, books, at):
+        if other.deaths or other.back_at + SETTLING >= at or other.sent_at + (other.send.expires or math.inf) <= at:
+            return False
+        sent_straight = not (other.runs or other.send.countdown or job.runs or job.send.countdown)
+        if not (job.code is other.code is books.code):
+            # A deploy may split or merge lanes, one job at a time.
+            return sent_straight and job.code is other.code and job.send.user == other.send.user
+        return sent_straight or other.place[0] + SETTLING < job.place[0]
+
+    def check_count(self, play, what, count, jobs):
+        """``count`` is how many of these jobs Redis has as unfinished."""
+        unsure = [job for job in jobs if job.state == "stranded" or (job.send.expires and job.state == "CANCELLED")]
+        expiring = [job for job in jobs if job.is_open and job.sent_at + (job.send.expires or math.inf) <= play.now]
+        sure = sum(job.is_open for job in set(jobs).difference(unsure, expiring))
+        most = sure + len({*unsure, *expiring})
+        require(sure <= count <= most, "Safe", f"At {play.now}, {what} counts {count} tasks, not {sure} to {most}.")
+
+    def check_reports(self, play):
+        tenancy, jobs = play.fleet.tenancy, play.books.jobs
+        queues, tenants = {each.name: each for each in tenancy.queues()}, {each.id: each for each in tenancy.tenants()}
+        for scope, infos in (("queue", queues), ("tenant", tenants)):
+            for name in {getattr(job.send, scope) for job in jobs} - {None}:
+                info, own = infos.get(name), [job for job in jobs if getattr(job.send, scope) == name]
+                self.check_count(play, name, info.waiting + info.scheduled + info.running if info else 0, own)
+                at_work = [job for job in own if job.state in ("running", "stranded")]
+                if not any(play.books.stranded.values()):
+                    self.check_count(play, f"{name}'s running", info.running if info else 0, at_work)
+                require(not info or 0 <= info.runnable <= info.waiting, "Safe", lambda info=info: f"{info}")
+        for run in (run for machine in play.machines for run in machine.runs if run.job.revoked):
+            require(play.fleet.was_told_to_abort(run), "Safe", f"{run.job} was cancelled, and its worker not told.")
+
+    def _check_nothing_is_left(self, play):
+        fleet, jobs = play.fleet, play.books.jobs
+        for job in fleet.wind_down(self.scenario.lease):
+            require(job.doubtful, "Safe", f"{job} started after its end.")
+        if not any(job.doubtful for job in jobs):
+            left = [each for each in fleet.tenancy.queues() if each.waiting + each.scheduled + each.running]
+            require(not left, "Safe", f"All is done, but there is still {left}")
+            for job in jobs[:: len(jobs) // 10 + 1]:
+                state = fleet.state_of(job)
+                require(state == job.state or job.revoked, "Safe", f"{job} ended as {job.state}, but reads {state}.")
+            strays = stray_keys(fleet.server.client, fleet.store.prefix)
+            require(not strays, "Safe", f"Keys are left: {strays}")
+
+    # Busy
+
+    def on_pause(self, play, until):
+        """Nothing happens from now until then."""
+        books, idle_before = play.books, self._idle
+        if until == play.now:
+            return
+        self._idle = {}
+        free = [each for each in play.machines if len(each.runs) < each.slots and each.code is books.code]
+        queues = {queue for machine in free for queue in machine.queues}
+        if not queues or self.scenario.bystander or play.now < play.frozen_until:
+            return
+        for key, (job, *_) in books.lanes.items():
+            if job.send.queue not in queues or books.is_paused(job.send):
+                continue
+            # The head of a gate's line may be the dearest task, which no other passes.
+            opens = max((books.opens_at(gate, self._dearest, LATEST) for gate in books.gates(job)), default=0)
+            if opens < until and (since := max(opens, books.held_until(job), play.now)) < until:
+                before = idle_before.get(key, 0) if since == play.now else 0
+                self._idle[key] = before + until - since
+                if self._idle[key] > PROMPTLY:
+                    self._explain_idleness(play, job, before, until)
+
+    def _explain_idleness(self, play, job, before, until):
+        books, idle = play.books, self._idle[job.lane]
+        if any(each.deaths >= 2 and each.is_open for each in books.jobs):
+            # A worker is being emptied, so that this one can run alone.
+            return
+        own = {gate.id for gate in books.gates(job)}
+        others = [{gate.id for gate in books.gates(lane[0])} for key, lane in books.lanes.items() if key != job.lane]
+        rivals = [gates for gates in others if gates & own]
+        grace = PROMPTLY + TURN * len(rivals)
+        if idle <= grace:
+            return
+        what = f"{job} could have started for {idle:.0f} ms before {until}, beside a free slot"
+        contested = {gate for gates in rivals if len(gates) > 1 for gate in gates & own}
+        require(contested, "Busy", f"{what}. No task that needs two gates waits at any of {own}.")
+        self._kept_waiting[job.lane] += idle - max(before, grace)
+        kept, allowed = self._kept_waiting[job.lane], len(own) * (KEPT * until + 2 * max(self.beat, 500))
+        require(kept <= allowed, "Busy", f"{what}, and its lane for {kept:.0f} ms in all, at {contested}.")
+
+    def _amount(self, play, until):
+        """What was got done by then."""
+        scenario = self.scenario
+        if scenario.measure != "tasks":
+            return sum(self._usage(run, until) for run in play.runs)
+        # Cancelled tasks count too, since which of them ran first is a matter of order.
+        return sum(job.ended_at <= until for job in play.books.jobs if scenario.bystander in (None, job.send.tenant))
+
+    def _usage(self, run, until):
+        if self.scenario.measure == "time":
+            return max(min(run.ended_at, until) - run.at, 0)
+        return CHARGES[self.scenario.measure](run.job.send) * (run.at <= until)
+
+    def reference(self, charge="time"):
+        return Play(self.scenario, Reference(charge, ROUND_TRIPS * bool(self.scenario.bystander))).to_the_end()
+
+    def _check_throughput(self, play, reference):
+        """Returns its part of what the reference does. The reference has several fair orders, and any will do."""
+        parts = []
+        for charge in CHARGES:
+            reference = self.reference(charge) if parts else reference
+            # One run or one window more is no part of a rate.
+            grace = 0 if self.scenario.bystander else self.beat
+            last = max(job.ended_at for job in reference.books.jobs if not job.is_open)
+            until = self.scenario.horizon - grace if self.scenario.horizon else last
+            done, possible = self._amount(play, until + grace), self._amount(reference, until)
+            parts.append(done / possible if possible else 1)
+            if parts[-1] >= 0.9:
+                return parts[-1]
+        raise Broken("Busy", f"By {until + grace} it did {done} ({self.scenario.measure}); the reference {possible}.")
+
+    # Nobody starves
+
+    def deadline(self, reference):
+        if self.scenario.unlucky:
+            return self.scenario.horizon + PATIENCE * self.beat
+        return 2 * reference.now + 10 * self.beat + 2 * self.scenario.lease
+
+    def _check_nobody_starved(self, play):
+        waiting = [job for job in play.books.jobs if job.is_open and not job.doubtful]
+        if waiting:
+            raise Broken("Nobody starves", f"{waiting[0]} is still {waiting[0].state} at {play.now}.")
+
+    # Fair
+
+    def _check_shares(self, play):
+        """Nobody gets more for its weight than a tenant that always had work, beyond one poolful of their tasks."""
+        scenario, used, lumps = self.scenario, Counter(), Counter()
+        slots = sum(slots for _, slots in scenario.workers)
+        for run in play.runs:
+            tenant = run.job.send.tenant
+            weight = 1 if scenario.code.scheduling == ROUND_ROBIN else play.books.terms(tenant).weight
+            used[tenant] += self._usage(run, scenario.horizon) / weight
+            lumps[tenant] = max(lumps[tenant], self._usage(run, math.inf) / weight)
+        for owed in scenario.backlogged:
+            for tenant, amount in used.items():
+                allowed = 1.1 * used[owed] + (slots if scenario.measure == "time" else 2) * (
+                    lumps[tenant] + lumps[owed]
+                )
+                text = f"For its weight, {tenant} got {amount:.0f} ({scenario.measure}), and {owed} {used[owed]:.0f}."
+                require(amount <= allowed, "Fair", text)
+
+    # Isolated, and bounded
+
+    def _check_bystander(self, play):
+        scenario = self.scenario
+        runs = [run for run in play.runs if run.job.send.tenant == scenario.bystander]
+        moments = [runs[0].job.sent_at, *(run.at for run in runs if run.at < scenario.horizon), scenario.horizon]
+        gap, since = max((later - earlier, earlier) for earlier, later in pairwise(moments))
+        text = f"{scenario.bystander} started nothing for {gap} ms from {since}."
+        require(gap <= UNDISTURBED + 3 * self.longest_run, "Isolated", text)
+        heaviest = play.fleet.wire.heaviest
+        require(heaviest <= MOST_COMMANDS, "Bounded", f"One script ran {heaviest} commands.")
+
+    def at_the_end(self, play, reference):
+        self._check_nobody_starved(play)
+        if self.scenario.backlogged:
+            self._check_shares(play)
+        if self.scenario.bystander:
+            self._check_bystander(play)
+        self._check_nothing_is_left(play)
+        return self._check_throughput(play, reference)
