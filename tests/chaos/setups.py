@@ -102,7 +102,7 @@ class Replicated(Setup):
 
         def acknowledged():
             began, pipe = time.time(), self.store.client.pipeline(transaction=False)
-            return pipe.set("chaos", began, ex=60).execute_command("WAIT", 1, 1000).execute()[-1] and began
+            return pipe.set(f"{KEY}-marker", began, ex=60).execute_command("WAIT", 1, 1000).execute()[-1] and began
 
         return until(acknowledged, "the replica", timeout=60)
 
