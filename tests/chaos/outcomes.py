@@ -63,7 +63,9 @@ def repeated(facts):
         for retries, count in Counter(each.retries for each in step.attempts).items():
             if count > 1:
                 struck = sum(facts.is_struck(each) or _was_told_to_stop(facts, each) for each in step.tries(retries))
-                if count > _times_sent(facts, step, retries) + max(struck, redelivered[step.id]):
+                # The redelivery after a worker's death and the death itself are one cause.
+                deaths = sum(any(not kill.child for kill in facts.kills(each)) for each in step.tries(retries))
+                if count > _times_sent(facts, step, retries) + struck + max(redelivered[step.id] - deaths, 0):
                     yield f"{step} ran {count} times: {[(e.worker, e.admitted, e.how) for e in step.tries(retries)]}"
 
 

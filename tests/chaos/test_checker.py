@@ -148,6 +148,17 @@ def test_one_death_excuses_one_repeat_and_the_links_that_it_sends_again(story):
     assert story.found == {"repeated"}
 
 
+@pytest.mark.parametrize(("child", "found"), [(1, set()), (None, {"repeated"})])
+def test_a_redelivery_excuses_a_repeat_unless_its_death_already_has(story, child, found):
+    step = story.send()
+    story.run(step, 1)
+    story.kill(2, child=child)
+    story.note("redelivered", ids=["{}.{}".format(*step)])
+    for at in (3, 4):
+        story.run(step, at, worker="b", pid=2)
+    assert story.found == found
+
+
 def test_a_task_that_died_before_its_end_sent_no_link(story):
     first, second = story.send({}, {})
     story.run(first, 1, how=None)
