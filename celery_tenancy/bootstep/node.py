@@ -73,9 +73,7 @@ class Node:
             "launcher": launcher,
             "housekeeper": housekeeper,
         }
-        self.claims = RedisSource(
-            consumer, store, worker, settings.scheduling, **parts, register=self.lease.routine.poke
-        )
+        self.claims = RedisSource(consumer, store, worker, **parts, register=self.lease.routine.poke)
         dispatcher.sources.append(self.claims)
         self.broker = BrokerSource(backlog, settings, worker, **parts, intake=intake) if backlog.in_broker else None
         self.adoption = self.broker.adoption if self.broker else Adoption(backlog, intake, housekeeper)

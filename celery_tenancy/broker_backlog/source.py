@@ -26,9 +26,9 @@ from ..worker.housekeeper import Housekeeper
 from ..worker.intake import Intake
 from ..worker.launcher import Launcher
 from ..worker.routine import RETRY_SECONDS
-from ..worker.shares import Shares
 from .holding import Delivery, Holding
 from .messages import BrokerAdoption, BrokerAttempt, SideChannel
+from .shares import Shares
 
 logger = logging.getLogger(__name__)
 

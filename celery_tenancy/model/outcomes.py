@@ -47,6 +47,13 @@ class Postponed(Outcome):
 
 
 @dataclass(frozen=True)
+class Unreadable(Outcome):
+    """Its message cannot be unpacked, so only Redis knows the task's id. It becomes an ending that fails."""
+
+    error: str
+
+
+@dataclass(frozen=True)
 class Cancelled(Outcome):
     terminated: bool = False
     signum: int | None = None
@@ -56,5 +63,6 @@ class Cancelled(Outcome):
 class Refiled(Outcome):
     """The task's limits changed since the send, so the job moves to another lane."""
 
+    #: As ``LaneSpec.describe`` gives it.
     lane: tuple[object, ...]
     costs: list[float]

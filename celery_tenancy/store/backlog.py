@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ..model.errors import BacklogFull, Draining, EnqueueRefused, RateLimitError
-from .connection import Session, Store, unpack
+from ..model.errors import BacklogFull, Draining, RateLimitError, StoreUnavailable
+from ..model.scopes import Scope
+from . import bodies
+from .connection import Session, Store, pack, unpack
 
 # These keep one script to a few milliseconds.
-PAGE_JOBS, PAGE_BYTES, PAGE_TENANTS = 50, 2**20, 100
+PAGE_JOBS, PAGE_SIZE, PAGE_TENANTS = 50, 2**18, 100
+#: A stamp costs a script about as much as this many bytes of message.
+STAMP_SIZE = 1000
+#: About what Redis needs for a job beside its message, in bytes.
+JOB_OVERHEAD = 400
 
 Patience = Callable[[], Iterable[float]]
 
@@ -27,11 +35,24 @@ class LaneSpec(NamedTuple):
     queue: str
     #: Nothing named the queue, so the tier's own takes its place.
     routable: bool
+    #: The lowest goes first.
     priority: int
     shape: str | bool
     groups: tuple[str, ...] | bool
     #: When the resolver was asked for ``tier``, by the caller's ``time.monotonic``.
     resolved_at: float = 0
+
+    def describe(self) -> tuple[object, ...]:
+        """As ``lib/filing.lua`` reads it."""
+        task, tenant, tier, queue, routable, priority, shape, groups, resolved_at = self
+        age = int((time.monotonic() - resolved_at) * 1000) if tier else 0
+        digest = _digest(tenant, task, priority, shape, groups)
+        return digest, tenant, queue, task, priority, routable, tier, age, shape, groups
+
+
+@lru_cache(4096)
+def _digest(*identity: object) -> bytes:
+    return base64.urlsafe_b64encode(hashlib.blake2b(pack(identity), digest_size=12).digest())
 
 
 @dataclass(slots=True)
@@ -48,20 +69,19 @@ class Job:
     message: bytes = b""
     #: The job that this one goes on from, and whose checkpoint it takes over.
     follows: str | None = None
+    #: The key under which a large message has been put.
+    body: str | None = None
 
-    def record(self, lane: int, now: float) -> dict[str, Any]:
-        record: dict[str, Any] = {"lane": lane, "id": self.id, "deliveries": self.deliveries}
-        if self.costs:
-            record["costs"] = self.costs
-        if self.stamps:
-            record["stamps"] = self.stamps
-        if self.retry:
-            record["retry"] = True
-        if self.eta is not None and self.eta > now:
-            record["delay"] = (self.eta - now) * 1000
+    def extra(self) -> dict[str, Any] | bool:
+        extra: dict[str, Any] = {}
+        for name in ("costs", "stamps", "retry", "follows", "body"):
+            if value := getattr(self, name):
+                extra[name] = value
+        if self.eta is not None and self.eta > time.time():
+            extra["delay"] = (self.eta - time.time()) * 1000
         if self.expires is not None:
-            record["ttl"] = round((self.expires - now) * 1000)
-        return record
+            extra["ttl"] = round((self.expires - time.time()) * 1000)
+        return extra or False
 
 
 class Placement(NamedTuple):
@@ -74,9 +94,11 @@ def stamp_mark(header: str, value: object) -> str:
     return "stamp:" + hashlib.sha256(f"{header}\0{value}".encode(errors="surrogatepass")).hexdigest()[:24]
 
 
-def _refusal(kind: str, tenant: str, scope: str, figure: Any) -> EnqueueRefused:
+def _refusal(kind: str, tenant: str = "", figure: Any = None) -> Exception:
+    if kind == "evicted":
+        return StoreUnavailable("Redis is full: it evicted a large message before that could be filed.")
     if kind == "draining":
-        return Draining(f"The {scope} {figure!r} is draining, and takes no new tasks.", tenant or None)
+        return Draining(f"The {Scope.from_id(figure)} is draining, and takes no new tasks.", tenant or None)
     if kind == "backlog":
         return BacklogFull(f"Tenant {tenant!r} would have more than its max_backlog of {figure} waiting.", tenant)
     if kind == "oversize":
@@ -89,17 +111,15 @@ def _refusal(kind: str, tenant: str, scope: str, figure: Any) -> EnqueueRefused:
 def _pages(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
     start = size = 0
     for index, job in enumerate(jobs):
-        if index - start == PAGE_JOBS or size > PAGE_BYTES:
+        if index - start == PAGE_JOBS or size > PAGE_SIZE:
             yield jobs[start:index]
             start, size = index, 0
-        size += len(job.message)
+        size += (0 if job.body else len(job.message)) + STAMP_SIZE * len(job.stamps)
     yield jobs[start:]
 
 
 def _demand_pages(jobs: Sequence[Job]) -> list[list[tuple[LaneSpec, int]]]:
     """Each tenant's demand lies whole on one page."""
-    if len(jobs) == 1:
-        return [[(jobs[0].lane, 1)]]
     wanted = Counter(job.lane._replace(groups=False, priority=0) for job in jobs)
     pages: list[list[tuple[LaneSpec, int]]] = [[]]
     for demand in sorted(wanted.items(), key=lambda each: each[0].tenant):
@@ -109,46 +129,61 @@ def _demand_pages(jobs: Sequence[Job]) -> list[list[tuple[LaneSpec, int]]]:
     return pages
 
 
-def _enqueue(
+def _call(
     store: Store,
     patience: Patience,
     *,
+    guarded: bool,
     jobs: Sequence[Job] = (),
     demands: Sequence[tuple[LaneSpec, int]] = (),
-    broker: bool = False,
-    dry_run: bool = False,
-    dropped: Sequence[str] = (),
+    **options: object,
 ) -> list[Any]:
     lanes: dict[LaneSpec, int] = {}
-    now = time.time()
-    records = [job.record(lanes.setdefault(job.lane, len(lanes) + 1), now) for job in jobs]
+    rows = [(lanes.setdefault(job.lane, len(lanes) + 1), job.id, job.deliveries, job.extra()) for job in jobs]
+    options["demands"] = [(lanes.setdefault(lane, len(lanes) + 1), count) for lane, count in demands]
+    given = {name: value for name, value in options.items() if value} or False
+    descriptions = [lane.describe() for lane in lanes]
 
     def request(session: Session) -> object:
-        return session.id, session.serial, broker, demands, dry_run, list(lanes), records, dropped
+        return session.id, session.serial, descriptions, rows, given
 
-    messages = () if broker else [job.message for job in jobs]
-    reply = unpack(store.run("send" if demands else "send_accepted", request, messages, patience()))
+    messages = [b"" if job.body else job.message for job in jobs]
+    reply = unpack(store.run("send/enqueue" if guarded else "send/accepted", request, messages, patience()))
     if reply[0] != "accepted":
         raise _refusal(*reply)
     return reply[1]  # type: ignore[no-any-return]
 
 
+def check_guards(store: Store, jobs: Sequence[Job], patience: Patience, *, pending: int = 0) -> None:
+    """Spends and checks the guards, and stores nothing. ``pending`` more tasks count toward ``max_backlog``."""
+    bodies.check_room(store, sum((0 if job.body else len(job.message)) + JOB_OVERHEAD for job in jobs))
+    pages = _demand_pages(jobs)
+    for page in pages if pages[1:] else ():
+        _call(store, patience, guarded=True, demands=page, pending=pending, dry_run=True)
+    for page in pages:
+        _call(store, patience, guarded=True, demands=page, pending=pending)
+
+
 def enqueue(
     store: Store, jobs: Sequence[Job], patience: Patience, *, guarded: bool, broker: bool, dropped: Sequence[str] = ()
 ) -> list[Placement]:
-    """Stores all of the jobs, or none if a guard refuses any. Placements come only with ``broker``."""
-    demands: Sequence[tuple[LaneSpec, int]] = ()
-    if guarded:
-        *earlier, demands = pages = _demand_pages(jobs)
-        for page in pages if earlier else ():
-            _enqueue(store, patience, demands=page, dry_run=True)
-        for page in earlier:
-            _enqueue(store, patience, demands=page)
+    """Stores all of the jobs, or none if a guard or a full Redis refuses any. Placements come only with ``broker``."""
+    for start in range(0, len(dropped) if not jobs else 0, PAGE_JOBS):
+        _call(store, patience, guarded=False, dropped=dropped[start : start + PAGE_JOBS])
+    if len(jobs) == 1 and len(jobs[0].message) <= bodies.LARGEST_INLINE:
+        placements = _call(store, patience, guarded=guarded, jobs=jobs, broker=broker, dropped=dropped)
+        return [Placement(*placement) for placement in placements]
     if not broker and len(jobs) > PAGE_JOBS:
         # Fewer tenants a page is less work for Redis, and only the order within a tenant matters.
         jobs = sorted(jobs, key=lambda job: job.lane.tenant)
     placements = []
-    for some in _pages(jobs):
-        placements += _enqueue(store, patience, jobs=some, demands=demands, broker=broker, dropped=dropped)
-        demands, dropped = (), ()
+    with bodies.set_aside(store, jobs, patience, insist=not guarded):
+        pages = list(_pages(jobs)) if jobs else []
+        if guarded and pages[1:]:
+            check_guards(store, jobs, patience)
+        for page in pages:
+            placements += _call(
+                store, patience, guarded=guarded and not pages[1:], jobs=page, broker=broker, dropped=dropped
+            )
+            dropped = ()
     return [Placement(*placement) for placement in placements]

@@ -6,85 +6,91 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..model.rates import Rate
+from ..model.scopes import Scope
 from ..model.text import shorten
-from .connection import Store
+from .connection import Store, pages
 from .policy import stored, stored_allowance
 from .removal import lanes_in
 
 
-def _control(
+def _stored(values: Mapping[str, object]) -> dict[str, Any]:
+    return {field: False if value is None else stored(value) for field, value in values.items()}
+
+
+def _control(store: Store, name: str, fields: Mapping[str, object], group: str | None = None) -> None:
+    store.call("manage/control", (name, group or False, _stored(fields)))
+
+
+def _set_for_tenant(
     store: Store,
-    scope: str,
-    name: str,
-    fields: Mapping[str, object],
+    tenant: str,
     *,
-    group: str | None = None,
-    overrides: Mapping[str, object] | None = None,
+    fields: Mapping[str, object],
+    overrides: Mapping[str, object],
     ttl: float | None = None,
 ) -> None:
-    def record(values: Mapping[str, object]) -> dict[str, Any]:
-        return {field: False if value is None else stored(value) for field, value in values.items()}
-
     lasts = False if ttl is None else round(ttl * 1000)
-    store.call("control", (scope, name, group or False, record(fields), record(overrides or {}), lasts))
+    store.call("manage/tenant", (tenant, _stored(fields), _stored(overrides), lasts))
 
 
-def pause(store: Store, scope: str, name: str) -> None:
-    _control(store, scope, name, {"paused": True})
+def pause(store: Store, scope: Scope) -> None:
+    _control(store, scope.id, {"paused": True})
     # The pause holds already. This only takes the lanes out of `runnable`, and a paused queue reports none.
-    if scope != "queue":
-        for lanes in lanes_in(store, scope, name):
-            store.call("review", {"lanes": lanes})
+    if scope.filters.keys() != {"queue"}:
+        for lanes in lanes_in(store, scope):
+            store.call("manage/review", {"lanes": lanes})
 
 
-def drain(store: Store, scope: str, name: str) -> None:
-    _control(store, scope, name, {"draining": True})
+def drain(store: Store, scope: Scope) -> None:
+    _control(store, scope.id, {"draining": True})
 
 
-def resume(store: Store, scope: str, name: str) -> None:
-    _control(store, scope, name, {"paused": None, "paused_by": None, "draining": None})
+def resume(store: Store, scope: Scope) -> None:
+    _control(store, scope.id, {"paused": None, "paused_by": None, "draining": None})
 
 
 def set_tier(store: Store, tenant: str, tier: str | None) -> None:
-    _control(store, "tenant", tenant, {"tier": tier})
+    _set_for_tenant(store, tenant, fields={"tier": tier}, overrides={})
 
 
 def override(store: Store, tenant: str, fields: Mapping[str, object], ttl: float | None) -> None:
-    _control(store, "tenant", tenant, {}, overrides=fields, ttl=ttl)
+    _set_for_tenant(store, tenant, fields={}, overrides=fields, ttl=ttl)
 
 
 def remove_override(store: Store, tenant: str) -> None:
-    _control(store, "tenant", tenant, {"overrides": None})
+    _set_for_tenant(store, tenant, fields={"overrides": None}, overrides={})
 
 
 def set_task_rate(store: Store, task: str, rate: Rate | None, declared: Rate | None) -> None:
-    _control(store, "task", task, {"rate": rate, "instead_of": str(declared)})
+    _control(store, f"task:{task}", {"rate": rate, "instead_of": str(declared)})
 
 
 def set_limit(store: Store, name: str, group: str | None, allowance: Rate | int | None) -> None:
     fields: dict[str, Any] = dict.fromkeys(("rate", "cap", "name", "group"))
     if allowance is not None:
         fields |= {**stored_allowance(allowance), "name": name, "group": group and shorten(group)}
-    _control(store, "limit", name, fields, group=group)
+    _control(store, name if group else f"limit:{name}", fields, group)
     if group is None:
         _review_gates(store, f"limit:{name}:")
 
 
 def _review_gates(store: Store, start: str) -> None:
-    for page in store.members("timers", 500):
-        gates = [gate for gate in page if gate.startswith(start)]
-        if gates:
-            store.call("review", {"gates": gates})
+    with store.client() as client:
+        fields = (field.decode() for field, _ in client.hscan_iter(f"{store.prefix}meta", match="g*", count=500))
+        gates = [field.removeprefix("g") for field in fields if field.startswith(f"g{start}")]
+    for page in pages(gates):
+        store.call("manage/review", {"gates": page})
 
 
 def apply_policy(store: Store, version: str) -> None:
     """Looks again at every gate and tenant, after a deploy changed the policy in force."""
     _review_gates(store, "")
     for tenants in store.members("busiest", 25):
-        store.call("review", {"tenants": tenants})
+        for page in pages(tenants):
+            store.call("manage/review", {"tenants": page})
     # The empty id stands for the tasks that have no tenant.
-    store.call("review", {"tenants": [""], "applied": version, "changed": True})
+    store.call("manage/review", {"tenants": [""], "applied": version})
 
 
 def select_tenant(store: Store, candidates: Sequence[tuple[str, str | bool]]) -> str | None:
-    return store.call("select", candidates) or None
+    return store.call("manage/select", candidates) or None

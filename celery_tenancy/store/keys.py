@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def key_prefix(name: str, global_prefix: str = "") -> str:

@@ -25,7 +25,7 @@ class LimiterCall:
     def ask(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
         try:
             return self._decision(
-                self._store(client.connection_pool).run("acquire", self._request(action, group, cost))
+                self._store(client.connection_pool).run("send/acquire", self._request(action, group, cost))
             )
         except StoreUnavailable as error:
             raise error.__cause__ or error from None
@@ -36,7 +36,7 @@ class LimiterCall:
         return stores.get(self._prefix) or stores.setdefault(self._prefix, Store(pool, self._prefix, False))
 
     async def ask_async(self, client: Any, action: str, group: str | None, cost: float) -> Decision:
-        lua, words = script("acquire"), (f"{self._prefix}meta", pack(self._request(action, group, cost)))
+        lua, words = script("send/acquire"), (f"{self._prefix}meta", pack(self._request(action, group, cost)))
         try:
             return self._decision(await client.evalsha(lua.digest, 1, *words))
         except NoScriptError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..model.errors import ConfigurationError
 from ..model.plans import Plan
@@ -41,15 +41,27 @@ def _record(**fields: object) -> dict[str, Any]:
     return {name: stored(value) for name, value in fields.items() if value is not None}
 
 
-def rules_of(settings: Settings) -> dict[str, Any]:
-    return {
-        # Each is packed by itself, so that a script unpacks only those that it needs.
-        "tiers": {name: pack(_record(**vars(tier))) for name, tier in settings.tiers.items()},
-        "default_tier": settings.default_tier or False,
-        "scheduling": settings.scheduling,
-        "status_ttl": str(round(settings.status_ttl * 1000)),
-        "status_max": settings.status_max,
-    }
+class Rules(NamedTuple):
+    """The settings that every script is given."""
+
+    scheduling: str
+    default_tier: str | bool
+    has_resolver: bool
+    status_ttl: int
+    status_max: int
+    #: Each is packed by itself, so that a script unpacks only those that it needs.
+    tiers: dict[str, bytes]
+
+
+def rules_of(settings: Settings) -> Rules:
+    return Rules(
+        scheduling=settings.scheduling,
+        default_tier=settings.default_tier or False,
+        has_resolver=settings.tier_resolver is not None,
+        status_ttl=round(settings.status_ttl * 1000),
+        status_max=settings.status_max,
+        tiers={name: pack(_record(**vars(tier))) for name, tier in settings.tiers.items()},
+    )
 
 
 def declared_limits(plans: Iterable[Plan]) -> dict[str, Rate | int]:
@@ -71,6 +83,7 @@ def _task_record(plan: Plan, rate: Rate | None) -> dict[str, Any]:
             group=plan.grouped.index(use) + 1 if use.by else None,
             priced=plan.priced.index(use) + 1 if use.cost else None,
             cost=None if use.cost else use.limit.cost,
+            **stored_allowance(use.limit.allowance),
         )
         for use in plan.uses
     ]
@@ -89,5 +102,6 @@ class Policy:
         entries = {f"task:{plan.task}": _task_record(plan, plan.rate if celery_rates else None) for plan in plans}
         entries |= {f"limit:{name}": stored_allowance(limit) for name, limit in declared_limits(plans).items()}
         entries |= {f"queue:{name}": _record(**vars(queue)) for name, queue in settings.queues.items()}
-        text = pack({"rules": rules_of(settings), "entries": dict(sorted(entries.items()))})
-        return cls(hashlib.sha256(text).hexdigest()[:8], text)
+        named = [("rules", rules_of(settings)), *sorted(entries.items())]
+        text = pack([part for name, entry in named for part in (name, pack(entry))])
+        return cls(hashlib.sha256(text).hexdigest()[:12], text)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from . import reports
+from ..model.scopes import Scope
+from . import bodies, reports
 from .connection import PAGE, Store, pages, unpack
 
 
@@ -13,7 +15,7 @@ class Ending(NamedTuple):
     job: str
     id: str
     task: str
-    #: "revoked", "expired", "lost" or "released".
+    #: "revoked", "expired", "lost", "unreadable" or "released".
     verdict: str
     detail: Any
     #: Empty if the broker holds it.
@@ -29,41 +31,65 @@ def revoke(store: Store, marks: Sequence[str]) -> tuple[list[str], set[str]]:
     found: list[str] = []
     queues, cursor = set(), "0"
     while len(found) < len(marks):
-        more, cursor, touched = store.call("revoke", (marks[len(found) : len(found) + PAGE], cursor))
+        more, cursor, touched = store.call("manage/revoke", (marks[len(found) : len(found) + PAGE], cursor))
         found += more
         queues.update(touched)
     return found, queues
 
 
-def lanes_in(store: Store, scope: str, name: str) -> Iterator[Sequence[str]]:
-    if scope == "task":
-        return pages([lane_id for lane_id, lane in store.records("lanes").items() if lane["task"] == name])
-    return store.members(f"ages:{scope}:{name}", PAGE)
+def lanes_in(store: Store, scope: Scope) -> Iterator[Sequence[str]]:
+    """Pages of lanes, among which are all of the scope's."""
+    if scope.tenant is not None:
+        indexes = [f"lanes:tenant:{scope.tenant}"]
+    else:
+        indexes = [f"lanes:queue:{name}" for name in ([scope.queue] if scope.queue else reports.queue_names(store))]
+    for index in indexes:
+        for members in store.members(index, PAGE):
+            yield from pages(members)
 
 
-def evict(store: Store, scope: str, name: str, how: str) -> tuple[int, set[str]]:
+def evict(store: Store, kind: str, name: str, how: str) -> tuple[int, set[str]]:
     """Returns how many jobs it took, and the queues that now have endings."""
-    taken, queues = 0, set()
-    for lanes in lanes_in(store, scope, name):
+    scope, taken, queues = Scope(**{kind: name}), 0, set()
+    for lanes in lanes_in(store, scope):
         while lanes:
-            emptied, more, touched = store.call("evict", (lanes, how))
+            emptied, more, touched = store.call("manage/evict", (lanes, scope.filters, how))
             lanes, taken = lanes[emptied:], taken + more
             queues.update(touched)
     return taken, queues
 
 
-def abort_running(store: Store, scope: str, name: str) -> int:
+def abort_running(store: Store, kind: str, name: str) -> int:
     with store.client() as client:
-        held = [client.hgetall(f"{store.prefix}held:{worker}") for worker in store.records("workers")]
-    jobs = [job.decode() for attempts in held for ticket, job in attempts.items() if ticket != b"serial"]
-    return sum(store.call("abort", (page, scope, name)) for page in pages(jobs))
+        jobs = [
+            job.decode() for worker in store.records("workers") for job in client.hvals(f"{store.prefix}held:{worker}")
+        ]
+    return sum(store.call("manage/abort", (page, {kind: name}, False)) for page in pages(jobs))
 
 
-def take_endings(store: Store, *, queue: str, written: Sequence[str], loan: float) -> tuple[list[Ending], bool]:
+def take_endings(
+    store: Store, *, queue: str, written: Sequence[str], loan: float, succeeded: Sequence[str] = ()
+) -> tuple[list[Ending], bool]:
     """Also says whether some are put off until an attempt with the same id stops."""
-    summary, *messages = store.run("endings", (queue, written, round(loan * 1000)))
+    summary, *messages = store.run("worker/endings", (queue, written, succeeded, round(loan * 1000)))
     rows, postponed = unpack(summary)
-    return [Ending._make((*row, message)) for row, message in zip(rows, messages, strict=True)], postponed
+    endings = [
+        Ending(job, task_id, task, verdict, detail, bodies.read(store, body) if body else message)
+        for (job, task_id, task, verdict, detail, body), message in zip(rows, messages, strict=True)
+    ]
+    return endings, postponed
+
+
+def _finished(store: Store) -> Iterator[tuple[str, int]]:
+    """Each finished task's id and serial, the newest first. One may come twice."""
+    for start in itertools.count(1, PAGE):
+        with store.client() as client:
+            entries = client.lrange(f"{store.prefix}finished", 1 - start - PAGE, -start)
+        if not entries:
+            return
+        for entry in reversed(entries):
+            _, last, ids = unpack(entry)
+            yield from zip(reversed(ids), itertools.count(last, -1))
 
 
 def clean(
@@ -76,23 +102,12 @@ def clean(
     progress: Callable[[int], object] | None,
 ) -> int:
     """Drops the records of finished tasks that are older than ``retention``, or beyond the newest ``keep``."""
-    index = f"{store.prefix}finished"
-    with store.client() as client:
-        ended = dict(client.zscan_iter(index, count=1000))
-        ids = [member.decode() for member in sorted(ended, key=ended.__getitem__, reverse=True)]
-        cutoff = reports.now(store) - retention * 1000 if retention is not None else 0
-        seen = dropped = 0
-        for page in pages(ids):
-            doomed = []
-            for task_id, record in zip(page, client.mget([f"{store.prefix}done:{each}" for each in page]), strict=True):
-                if record and queue in (None, unpack(record)[1]):
-                    seen += 1
-                    if ended[task_id.encode()] < cutoff or (keep is not None and seen > keep):
-                        doomed.append(task_id)
-            dropped += len(doomed)
-            if doomed and not dry_run:
-                client.delete(*[f"{store.prefix}done:{each}" for each in doomed])
-                client.zrem(index, *doomed)
-            if progress:
-                progress(len(doomed))
+    entries, dropped = list(dict.fromkeys(_finished(store))), 0
+    age = False if retention is None else retention * 1000
+    for start in range(0, len(entries), 4 * PAGE):
+        request = (entries[start : start + 4 * PAGE], queue or False, age, False if keep is None else keep, dry_run)
+        kept, more = store.call("manage/clean", request)
+        keep, dropped = keep and keep - kept, dropped + more
+        if progress:
+            progress(more)
     return dropped

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,9 +12,13 @@ from redis.exceptions import ResponseError
 
 from ..model.rates import Rate
 from ..model.reports import Counts, QueueInfo, TaskState, TaskStatus, TenantInfo
+from ..model.scopes import Scope
 from ..model.text import shorten
 from .connection import Store, pages
-from .policy import loaded_allowance, loaded_rate
+from .policy import Rules, loaded_allowance, loaded_rate
+
+#: A report sees to overdue timers in at most this many calls. Workers, or the next report, do the rest.
+CATCH_UP_CALLS = 20
 
 
 class Worker(NamedTuple):
@@ -67,68 +73,79 @@ def is_in_use(store: Store) -> bool:
 
 
 class Report(NamedTuple):
-    now: int
+    now: float
+    #: Timers are overdue, so some counts lag.
+    is_behind: bool
     queues: list[dict[str, Any]]
     tenants: list[dict[str, Any]]
 
 
 def report(store: Store, *, queues: Sequence[str] = (), tenants: Sequence[str] = ()) -> Report:
-    return Report(*store.call("report", (queues, tenants)))
+    for _ in range(CATCH_UP_CALLS):
+        found = Report(*store.call("manage/report", (queues, tenants)))
+        if not (found.is_behind and (queues or tenants)):
+            break
+    return found
 
 
 def now(store: Store) -> int:
-    return report(store).now
+    return int(report(store).now)
 
 
 def workers(store: Store) -> list[Worker]:
+    moment = now(store)
     with store.client() as client:
-        alive = {each.decode() for each in client.zrangebyscore(f"{store.prefix}leases", now(store), "+inf")}
+        alive = {each.decode() for each in client.zrangebyscore(f"{store.prefix}leases", moment, "+inf")}
     return [Worker(**record) for worker, record in store.records("workers").items() if worker in alive]
 
 
-def _counts(parts: Iterable[Mapping[str, int]], due: int = 0, paused: bool = False) -> dict[str, int]:
+def _counts(parts: Iterable[Mapping[str, int]], paused: bool = False) -> dict[str, int]:
     rows = list(parts)
-    waiting, runnable, scheduled, running = (
-        sum(row[field] for row in rows) for field in ("waiting", "runnable", "scheduled", "running")
-    )
-    waiting, runnable = waiting + due, 0 if paused else runnable + due
-    return {
-        "waiting": waiting,
-        "runnable": runnable,
-        "held": waiting - runnable,
-        "scheduled": scheduled - due,
-        "running": running,
-    }
+    counts = {state: sum(row.get(state, 0) for row in rows) for state in ("waiting", "held", "scheduled", "running")}
+    held = counts["waiting"] if paused else counts["held"]
+    return {**counts, "held": held, "runnable": counts["waiting"] - held}
 
 
-def controlled(store: Store, scope: str) -> dict[str, Any]:
-    """What an operator has set in one scope, by name."""
-    return {key.removeprefix(f"{scope}:"): row for key, row in store.records("controls", f"{scope}:*").items()}
+def controlled(store: Store, kind: str) -> dict[str, Any]:
+    """What an operator has set for each "scope", "task" or "limit", by the rest of its id."""
+    return {key.removeprefix(f"{kind}:"): row for key, row in store.records("controls", f"{kind}:*").items()}
+
+
+def scopes(store: Store) -> dict[Scope, Any]:
+    """The scopes that are paused or draining."""
+    return {Scope.from_id(name): row for name, row in controlled(store, "scope").items()}
+
+
+def queue_names(store: Store) -> list[str]:
+    with store.client() as client:
+        return [name.decode() for name in client.smembers(f"{store.prefix}queues")]
 
 
 def queues(store: Store, also: Iterable[str]) -> list[QueueInfo]:
-    fleet = workers(store)
-    served = [name for worker in fleet for name in worker.queues]
-    with store.client() as client:
-        marked = [name.decode() for name in client.smembers(f"{store.prefix}marked_queues")]
-    names = sorted({*also, *served, *marked, *store.records("queues")})
+    served = Counter(name for worker in workers(store) for name in worker.queues)
+    wanted = {*also, *served, *(scope.queue for scope in scopes(store) if scope.queue)}
+    names = sorted({*wanted, *queue_names(store)})
     rows = [row for page in pages(names) for row in report(store, queues=page).queues]
-    infos = []
-    for name, row in zip(names, rows, strict=True):
-        tiers, paused = row.get("tiers") or {}, bool(row.get("paused"))
-        infos.append(
-            QueueInfo(
-                **_counts(tiers.values(), row["due"], paused),
-                name=name,
-                paused=paused,
-                paused_by=row.get("paused_by"),
-                draining=bool(row.get("draining")),
-                oldest_wait=row["oldest_wait"] / 1000,
-                workers=served.count(name),
-                tiers={tier: Counts(**_counts([counts], 0, paused)) for tier, counts in sorted(tiers.items())},
-            )
+    counts: defaultdict[str, defaultdict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
+    with store.client() as client:
+        for field, count in client.hgetall(f"{store.prefix}counts").items():
+            state, tier, name = field.decode().split("\0", 2)
+            counts[name][tier][state] = int(count)
+        wanted.update(name.decode() for name in client.smembers(f"{store.prefix}endings"))
+    return [
+        QueueInfo(
+            **_counts(counts[name].values(), "paused" in row),
+            name=name,
+            paused="paused" in row,
+            paused_by=row.get("paused_by"),
+            draining="draining" in row,
+            oldest_wait=row["oldest_wait"] / 1000,
+            workers=served[name],
+            tiers={tier: Counts(**_counts([own], "paused" in row)) for tier, own in sorted(counts[name].items())},
         )
-    return infos
+        for name, row in zip(names, rows, strict=True)
+        if name in wanted or counts[name]
+    ]
 
 
 def _shown(value: Any) -> str | float | None:
@@ -139,7 +156,7 @@ def tenants(store: Store, ids: Sequence[str]) -> list[TenantInfo]:
     rows = [row for page in pages(ids) for row in report(store, tenants=page).tenants]
     infos = []
     for tenant, row in zip(ids, rows, strict=True):
-        counts = _counts((row.get("flows") or {}).values())
+        counts = _counts([row])
         infos.append(
             TenantInfo(
                 **counts,
@@ -159,37 +176,47 @@ def tenants(store: Store, ids: Sequence[str]) -> list[TenantInfo]:
 
 
 def busiest_tenants(store: Store, limit: int | None, offset: int) -> list[str]:
-    if limit is None:
-        return list(dict.fromkeys(tenant for page in store.members("busiest", 1000) for tenant in page))
+    """Roughly in order. Tenants that are paused or draining, but have no work, come last."""
     with store.client() as client:
-        return [each.decode() for each in client.zrange(f"{store.prefix}busiest", offset, offset + limit - 1)]
+        if limit is None:
+            listed = [tenant for page in store.members("busiest", 1000) for tenant in page]
+        else:
+            listed = [each.decode() for each in client.zrange(f"{store.prefix}busiest", offset, offset + limit - 1)]
+        if len(listed) == limit:
+            return listed
+        marked = sorted({scope.tenant for scope in scopes(store) if scope.tenant})
+        scores = client.zmscore(f"{store.prefix}busiest", marked) if marked else ()
+        idle = [tenant for tenant, score in zip(marked, scores, strict=True) if score is None]
+        skipped = 0 if limit is None else max(offset - client.zcard(f"{store.prefix}busiest"), 0)
+    return list(dict.fromkeys(listed + idle[skipped:]))[:limit]
 
 
 def status(store: Store, task_id: str) -> TaskStatus | None:
-    row = store.call("status", (task_id,))
+    row = store.call("manage/status", (task_id,))
     if not row:
         return None
-    reason = row.get("reason")
-    if reason == "queued":
-        known = row.get("known") or {}
-        if not any(row["queue"] in worker.queues and worker.policy in known for worker in workers(store)):
-            reason = "no-worker"
+    limit = row.get("limit")
+    if row.get("reason") == "paused":
+        limit = ", ".join(f"{kind}:{name}" for kind, name in Scope.from_id(limit).filters.items())
     return TaskStatus(
         id=task_id,
         task=row["task"],
         state=TaskState(row["state"]),
         tenant=row["tenant"] or None,
         queue=row["queue"],
-        reason=reason,
-        limit=row.get("limit"),
+        reason=row.get("reason"),
+        limit=limit,
         group=shorten(row["group"]) if "group" in row else None,
         countdown=row["countdown"] / 1000 if "countdown" in row else None,
     )
 
 
-def deployed(store: Store, scope: str) -> dict[str, Any]:
-    """The tasks, queues or limits of the policy in force, by name."""
-    return {key.removeprefix(f"{scope}:"): row for key, row in store.records("policy", f"{scope}:*").items()}
+def deployed(store: Store, kind: str) -> dict[str, Any]:
+    """The entries for each "task", "queue" or "limit" of the policies that Redis knows. The newest wins."""
+    ages = store.records("policies")
+    digests = sorted(ages, key=lambda digest: ("left" not in ages[digest], ages[digest]["since"]))
+    rows = (row for digest in digests for row in store.records(f"policy:{digest}", f"{kind}:*").items())
+    return {key.removeprefix(f"{kind}:"): row for key, row in rows}
 
 
 def known_limits(store: Store) -> dict[str, Rate | int]:
@@ -212,12 +239,42 @@ def task_rate_overrides(store: Store) -> dict[str, tuple[str, Rate | None]]:
 
 def waiting_tasks(store: Store) -> set[tuple[str, str]]:
     """Each queue and task that has jobs. It reads every lane."""
-    return {(lane["queue"], lane["task"]) for lane in store.records("lanes").values()}
+    lanes = ((name, page) for name in queue_names(store) for page in store.members(f"lanes:queue:{name}", 200))
+    return {(name, task) for name, page in lanes for task in store.call("manage/lanes", page)}
 
 
 def policies(store: Store, digests: Iterable[str]) -> dict[str, Any]:
-    wanted = set(digests)
-    return {digest: policy for digest, policy in store.records("policy_texts").items() if digest in wanted}
+    """For each digest, the policy's ``rules`` and ``entries``."""
+    entries = {digest: store.records(f"policy:{digest}") for digest in set(digests)}
+    return {
+        digest: {"rules": dict(zip(Rules._fields, rows.pop("rules"), strict=True)), "entries": rows}
+        for digest, rows in entries.items()
+        if rows
+    }
+
+
+class Disagreement(NamedTuple):
+    hosts: tuple[str, str]
+    #: The settings, tasks, queues and limits on which they differ.
+    names: list[str]
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"The workers {' and '.join(self.hosts)} disagree on {', '.join(self.names[:5])}"
+
+
+def disagreements(store: Store) -> list[Disagreement]:
+    """Between the policies of live workers. In a queue that both serve, the newer one holds."""
+    hosts = {worker.policy: worker.hostname for worker in workers(store)}
+    if len(hosts) < 2:
+        return []
+    ages, moment, found = store.records("policies"), now(store), []
+    texts = {digest: policy["rules"] | policy["entries"] for digest, policy in policies(store, hosts).items()}
+    for one, other in itertools.combinations(sorted(texts, key=lambda digest: ages[digest]["since"]), 2):
+        if names := [name for name, entry in texts[one].items() if texts[other].get(name, entry) != entry]:
+            since = max(ages[digest].get("back", ages[digest]["since"]) for digest in (one, other))
+            found.append(Disagreement((hosts[one], hosts[other]), names, (moment - since) / 1000))
+    return found
 
 
 def events(store: Store) -> dict[Event, int]:

@@ -1,4 +1,4 @@
-"""Loading the Lua scripts, with their ``--@include`` lines expanded."""
+"""Loading the Lua scripts. Redis has no ``require``, so each script is bundled with the modules that it names."""
 
 from __future__ import annotations
 
@@ -18,17 +18,32 @@ class Script(NamedTuple):
     digest: bytes
 
 
-def _expand(path: Path, seen: set[str]) -> str:
-    def include(found: re.Match[str]) -> str:
-        if found[1] in seen:
-            return ""
-        seen.add(found[1])
-        return _expand(FOLDER / "include" / f"{found[1]}.lua", seen)
+# A module runs when it is first required, so a call pays only for the code that it reaches.
+_LOADER = """local sources, loaded = {}, {}
+local function require(name)
+  local module = loaded[name]
+  if not module then module = sources[name]() loaded[name] = module end
+  return module
+end
+"""
 
-    return re.sub(r"^--@include (\w+)\n", include, path.read_text("utf-8"), flags=re.MULTILINE)
+
+def _read(name: str) -> str:
+    return (FOLDER / f"{name}.lua").read_text("utf-8")
+
+
+def _gather(source: str, modules: dict[str, str]) -> dict[str, str]:
+    for name in re.findall(r"require\('([\w.]+)'\)", source):
+        if name not in modules:
+            modules[name] = _read(name.replace(".", "/"))
+            _gather(modules[name], modules)
+    return modules
 
 
 @cache
 def script(name: str) -> Script:
-    source = _expand(FOLDER / f"{name}.lua", set()).encode()
+    """``name`` is the path under ``lua_scripts``, such as ``"worker/claim"``."""
+    flags, _, body = _read(name).partition("\n")
+    modules = "".join(f"sources['{each}'] = function()\n{text}end\n" for each, text in _gather(body, {}).items())
+    source = f"{flags}\n{_LOADER}{modules}{body}".encode()
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())

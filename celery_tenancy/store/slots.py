@@ -47,7 +47,7 @@ class SlotLock:
         self.asked_to_retry: list[str] = []
 
     def acquire(self) -> bool:
-        summary, *progress = self._store.run("slot_lock", self._request)
+        summary, *progress = self._store.run("slots/lock", self._request)
         if not unpack(summary):
             return False
         self.now, self._epoch, self.paused, self.asked_to_retry = unpack(summary)
@@ -68,7 +68,7 @@ class SlotLock:
         unlock: bool = False,
     ) -> None:
         request = (*self._request, self._epoch, label, done, forget, self.asked_to_retry, unlock)
-        reply = self._store.call("slot_save", request, [pack(asdict(progress))], endlessly())
+        reply = self._store.call("slots/save", request, [pack(asdict(progress))], endlessly())
         if reply:
             self.now, self.paused = reply
             self.asked_to_retry = []
@@ -100,4 +100,4 @@ def ask_to_retry(store: Store, name: str, failures: Sequence[Failure]) -> None:
 
 
 def reset(store: Store, name: str) -> None:
-    store.call("slot_reset", (name,))
+    store.call("slots/reset", (name,))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..model.outcomes import Outcome
-from .connection import Call, Store, endlessly, unpack
+from .connection import Call, Store, endlessly, pack, unpack
 from .policy import Policy
 
 #: The scripts' stand-in for "never", in milliseconds.
@@ -24,7 +25,7 @@ class Settlement(NamedTuple):
 
 def _settlements(settlements: Sequence[Settlement]) -> list[tuple[object, ...]]:
     return [
-        (job, ticket, type(outcome).__name__, runtime or False, vars(outcome))
+        (job, ticket, type(outcome).__name__, runtime or False, vars(outcome) or False)
         for job, ticket, outcome, runtime in settlements
     ]
 
@@ -67,41 +68,47 @@ class Announcements(NamedTuple):
 
 class Claim(NamedTuple):
     grant: Grant
-    weight: float
-    #: The task's limits changed since the send: the job is to be filed again, not run.
-    stale: bool
+    #: Empty if it is under the key ``body``.
     message: bytes
+    #: The task's limits changed since the send: the job is to be filed again, not run.
+    stale: bool = False
+    redelivered: bool = False
+    #: A suspect of a worker's death, which is to run with no other task beside it.
+    alone: bool = False
+    body: str | None = None
+
+
+class Claimed(NamedTuple):
+    claims: list[Claim]
+    #: Milliseconds until there may be more to do. None if Redis does not know this worker.
+    wait: float | None
+    #: Redis has this worker down as idle, and will wake it rather than another.
+    asleep: bool
+    announcements: Announcements
 
 
 class Renewal(NamedTuple):
     #: Ticket, job, and whether it is revoked.
     held: list[tuple[str, str, bool]]
+    #: The tickets of running attempts that are no longer this worker's.
+    lost: list[str]
     wait: float
     version_to_apply: str | None
     announcements: Announcements
 
 
-def claim(
-    store: Store,
-    *,
-    worker: Registration,
-    serial: int,
-    slots: int,
-    queues: Sequence[tuple[str, float, float]],
-    settlements: Sequence[Settlement],
-) -> Call:
-    return store.prepare("claim", (worker.id, worker.policy.digest, serial, slots, queues, _settlements(settlements)))
+def claim(store: Store, *, worker: Registration, serial: int, slots: int, settlements: Sequence[Settlement]) -> Call:
+    return store.prepare("worker/claim", (worker.id, serial, slots, _settlements(settlements)))
 
 
-def claimed(call: Call, worker: str) -> tuple[list[Claim], float | None, Announcements]:
-    """The wait is in milliseconds, and None if Redis does not know this worker."""
+def claimed(call: Call, worker: str, serial: int = 0) -> Claimed:
     summary, *messages = call.reply()
-    rows, wait, *announcements = unpack(summary)
+    rows, wait, asleep, *announcements = unpack(summary)
     claims = [
-        Claim(Grant(worker, *granted), weight, stale, message)
-        for (*granted, weight, stale), message in zip(rows, messages, strict=True)
+        Claim(Grant(worker, job, f"{serial}.{index}", queue, tenant, tier, admitted_at), messages[index], **notes or {})
+        for index, (job, queue, tenant, tier, admitted_at, notes) in enumerate(rows)
     ]
-    return claims, None if wait is False else wait, Announcements(*announcements)
+    return Claimed(claims, None if wait is False else wait, asleep, Announcements(*announcements))
 
 
 def start(
@@ -112,7 +119,7 @@ def start(
     offers: Sequence[tuple[str, str, str]],
     settlements: Sequence[Settlement],
 ) -> Call:
-    return store.prepare("start", (worker.id, worker.policy.digest, longest * 1000, offers, _settlements(settlements)))
+    return store.prepare("worker/start", (worker.id, longest * 1000, offers, _settlements(settlements)))
 
 
 def answers(call: Call) -> tuple[list[list[Any]], Announcements]:
@@ -120,18 +127,15 @@ def answers(call: Call) -> tuple[list[list[Any]], Announcements]:
     return rows, Announcements(*announcements)
 
 
-def renew(store: Store, worker: Registration, *, lease: float) -> Renewal:
-    """A lease of 0 gives back whatever the worker holds, and leaves."""
-    record = {
-        "policy": worker.policy.digest,
-        "hostname": worker.hostname,
-        "queues": worker.queues,
-        "backlog": worker.backlog,
-    }
-    request = (worker.id, round(lease * 1000), record)
-    reply = store.call("renew", request) or store.call("renew", request, [worker.policy.text])
-    held, wait, version, has_endings, pauses = reply
-    return Renewal(held, wait / 1000, version or None, Announcements((), pauses, has_endings))
+def renew(store: Store, worker: Registration, *, lease: float, running: Sequence[tuple[str, str]] = ()) -> Renewal:
+    """A lease of 0 gives back whatever the worker holds, and leaves. ``running`` has each attempt's job and ticket."""
+    queues = list(worker.queues) if worker.strict_order else sorted(worker.queues)
+    record = {"policy": worker.policy.digest, "hostname": worker.hostname, "queues": queues, "backlog": worker.backlog}
+    group = hashlib.sha256(pack((worker.policy.digest, queues, worker.strict_order))).hexdigest()[:12]
+    request = (worker.id, round(lease * 1000), group, worker.strict_order, record, running)
+    reply = store.call("worker/renew", request) or store.call("worker/renew", request, [worker.policy.text])
+    held, lost, wait, version, has_endings, pauses = reply
+    return Renewal(held, lost, wait / 1000, version or None, Announcements((), pauses, has_endings))
 
 
 def notices(store: Store, worker: str, quiet: float) -> Iterator[str | None]:
@@ -156,10 +160,9 @@ def notices(store: Store, worker: str, quiet: float) -> Iterator[str | None]:
 def save_checkpoint(store: Store, grant: Grant, checkpoint: bytes, *, insist: bool) -> str:
     """Returns "saved", "revoked" (saved, too) or "lease-lost"."""
     request = (grant.worker, grant.ticket, grant.job)
-    return str(store.call("checkpoint", request, [checkpoint], endlessly() if insist else (0,)))
+    return str(store.call("worker/checkpoint", request, [checkpoint], endlessly() if insist else (0,)))
 
 
 def load_checkpoint(store: Store, grant: Grant) -> bytes | None:
     with store.client() as client:
-        job = client.hget(f"{store.prefix}jobs", grant.job)
-        return job and client.get(f"{store.prefix}checkpoint:{unpack(job)['id']}")  # type: ignore[no-any-return]
+        return client.get(f"{store.prefix}checkpoint:{grant.job}")  # type: ignore[no-any-return]

@@ -13,6 +13,7 @@ from ..model.errors import ConfigurationError, NotFound, TenancyError
 from ..model.limits import Limit, group_key
 from ..model.rates import Rate, RateText, parse_rate
 from ..model.reports import Finding, LimitInfo, QueueInfo, SlotFailure, SlotInfo, TaskStatus, TenantInfo
+from ..model.scopes import Scope
 from ..model.settings import OVERRIDABLE, parse_fields
 from ..model.slots import Failure
 from ..model.slots import Progress as SlotProgress
@@ -22,6 +23,7 @@ from ..slots.processor import SlotProcessor, processors_of, tick_interval, timet
 from ..store import controls, removal, reports, slots
 from ..store.connection import Store
 from ..store.policy import declared_limits
+from ..store.tiers import record_tiers
 from ..tasks.base import own_tasks
 from . import doctor
 
@@ -50,6 +52,7 @@ class Tenancy:
         name, known = getattr(task, "name", task), {*own_tasks(self.app), *reports.deployed(self._store, "task")}
         if name not in known:
             known |= {
+                *(scope.task for scope in reports.scopes(self._store) if scope.task),
                 *reports.controlled(self._store, "task"),
                 *(each for _, each in reports.waiting_tasks(self._store)),
             }
@@ -60,7 +63,15 @@ class Tenancy:
     def set_tier(self, tenant: TenantId, tier: str | None) -> None:
         """Outranks the resolver. None hands the tenant back to it."""
         name = None if tier is None else choose("Tier", tier, self._extension.settings.tiers, NotFound)
+        if name is None and self._extension.settings.tier_resolver:
+            self.refresh_tier(tenant)
         controls.set_tier(self._store, tenant_id(tenant), name)
+
+    def refresh_tier(self, tenant: TenantId) -> str:
+        """Asks the resolver again, and returns the tenant's tier. The answer reaches the waiting tasks at once."""
+        name = tenant_id(tenant)
+        record_tiers(self._store, {name: self._extension.tiers.refresh(name)})
+        return str(reports.tenants(self._store, [name])[0].tier)
 
     def override(self, tenant: TenantId, *, ttl: Duration | None = None, **fields: Any) -> None:
         """Lays tier fields over one tenant's tier, for ``ttl`` if that is given. A limit of None is lifted."""
@@ -118,7 +129,15 @@ class Tenancy:
         return infos[offset:] if limit is None else infos
 
     def tenant(self, tenant: TenantId) -> TenantInfo:
-        return reports.tenants(self._store, [tenant_id(tenant)])[0]
+        name = tenant_id(tenant)
+        (info,) = reports.tenants(self._store, [name])
+        if info.waiting + info.scheduled + info.running == 0:
+            # Redis forgets an idle tenant's tier.
+            tier, asked_at = self._extension.tiers.for_send(name)
+            if tier:
+                record_tiers(self._store, {name: (tier, asked_at)})
+                (info,) = reports.tenants(self._store, [name])
+        return info
 
     def queues(self) -> list[QueueInfo]:
         return reports.queues(self._store, self._extension.queues.configured())
@@ -147,17 +166,17 @@ class Tenancy:
     def pause(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> None:
         """Nothing more starts. Running tasks go on, and sends are still accepted."""
         scope, name = self._scope(tenant, queue, task)
-        controls.pause(self._store, scope, name)
+        controls.pause(self._store, Scope(**{scope: name}))
         if scope == "queue":
             signals.queue_paused.send(name, queue=name, task_id=None)
 
     def resume(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> None:
         """Ends a pause or a drain."""
-        controls.resume(self._store, *self._scope(tenant, queue, task))
+        controls.resume(self._store, Scope(**dict([self._scope(tenant, queue, task)])))
 
     def drain(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> None:
         """Refuses new sends, and finishes the rest."""
-        controls.drain(self._store, *self._scope(tenant, queue, task))
+        controls.drain(self._store, Scope(**dict([self._scope(tenant, queue, task)])))
 
     def clear(
         self,

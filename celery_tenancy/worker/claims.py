@@ -13,10 +13,10 @@ from celery import signals
 from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
 
-from ..model.outcomes import Failed, Refiled
+from ..model.outcomes import Failed, Refiled, Returned, Unreadable
 from ..model.tenants import carried_tenant
-from ..sending.backlog import checked_priority, lane_of
-from ..store import work
+from ..sending.backlog import lane_of, rank_of
+from ..store import bodies, work
 from ..store.connection import Call, Store
 from ..store.messages import Envelope
 from ..store.work import Claim, Registration
@@ -25,7 +25,6 @@ from .dispatcher import Dispatcher
 from .housekeeper import Housekeeper
 from .launcher import Launcher
 from .routine import RETRY_SECONDS
-from .shares import Shares
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +35,6 @@ class RedisSource:
         consumer: Any,
         store: Store,
         worker: Registration,
-        scheduling: str,
         *,
         dispatcher: Dispatcher,
         ledger: Ledger,
@@ -46,14 +44,13 @@ class RedisSource:
     ):
         self._consumer, self._store, self._worker, self._register = consumer, store, worker, register
         self._dispatcher, self._ledger, self._launcher, self._housekeeper = dispatcher, ledger, launcher, housekeeper
-        self._shares = Shares(scheduling)
         self._accept = prepare_accept_content(consumer.app.conf.accept_content)
         #: Whether another source is about to take the outcomes to Redis, given this many free slots.
         self.settled_elsewhere: Callable[[int], bool] = lambda free: False
         self._claim_at = self._not_before = 0.0
-        self._woken = self._behind = False
-        #: Redis has this worker down as idle, and will wake it rather than another.
-        self._asleep = False
+        self._woken = self._behind = self._asleep = False
+        #: What tasks have lately taken, in milliseconds.
+        self._estimate = 10.0
 
     def wake(self) -> None:
         self._woken = True
@@ -83,63 +80,76 @@ class RedisSource:
 
     def _take(self, call: Call, free: int, page: Page) -> None:
         for claim in self._receive(call, free, page):
-            # Charged now, because the next call goes out before these start.
-            self._shares.weigh(claim.grant.queue, claim.grant.tier, claim.weight)
-            self._dispatcher.granted.append(partial(self._start, claim, self._shares.charge(claim.grant.queue)))
+            if claim.stale:
+                self._start(claim)
+            else:
+                self._dispatcher.granted.append(partial(self._start, claim))
 
     def _ask(self, free: int, page: Page) -> Call:
-        shares = self._shares
         self._woken, self._claim_at = False, 0
+        settlements = [settlement for settlement, _ in page]
         return work.claim(
-            self._store,
-            worker=self._worker,
-            serial=self._ledger.claim_serial,
-            slots=free,
-            queues=[(name, shares.clock(name), shares.stride(name)) for name in self._worker.queues],
-            settlements=[settlement for settlement, _ in page],
+            self._store, worker=self._worker, serial=self._ledger.claim_serial, slots=free, settlements=settlements
         )
 
     def _receive(self, call: Call, free: int, page: Page) -> list[Claim]:
-        shares = self._shares
+        ledger = self._ledger
         try:
-            with self._ledger.settling(page):
-                claims, wait, heard = work.claimed(call, self._worker.id)
+            with ledger.settling(page):
+                claims, wait, self._asleep, heard = work.claimed(call, self._worker.id, ledger.claim_serial)
         except OperationalError:
             self._not_before = time.monotonic() + RETRY_SECONDS
             raise
         for claim in claims:
-            self._ledger.held[claim.grant.ticket] = None
-        self._ledger.claim_serial += free > 0
+            ledger.held[claim.grant.ticket] = None
+        ledger.claim_serial += free > 0
         self._behind = wait == 0
-        self._asleep = bool(wait) and len(claims) < free
         if wait is None:
             self._claim_at = time.monotonic() + RETRY_SECONDS
             self._register()
-        elif self._asleep:
+        elif self._asleep or wait < work.NEVER:
             self._claim_at = time.monotonic() + wait / 1000
-            shares.forgive()
-        self._housekeeper.announce(heard)
+        if any(heard):
+            self._housekeeper.announce(heard)
         return claims
 
-    def _start(self, claim: Claim, estimate: float) -> None:
-        grant, charge = claim.grant, partial(self._shares.correct, claim.grant.queue, estimate)
-        message = Envelope.unpack(claim.message).as_message(grant.queue, self._accept)
+    def _start(self, claim: Claim) -> None:
+        grant, message = claim.grant, None
         try:
-            if not claim.stale:
-                request = self._launcher.request(message, message.headers, grant.queue)
-                self._launcher.launch(AttemptHandle(self._ledger, grant, request, estimate, charge))
+            packed = bodies.read(self._store, claim.body) if claim.body else claim.message
+        except OperationalError as error:
+            logger.warning("A large message cannot be read, so its task goes back. %s", error)
+            self._ledger.settle(grant, Returned())
+            return
+        try:
+            message = Envelope.unpack(packed).as_message(grant.queue, self._accept)
+            if claim.stale:
+                self._ledger.settle(grant, self._refiled(claim, message))
                 return
-            self._ledger.settle(grant, self._refiled(claim, message))
+            message.delivery_info["redelivered"] = claim.redelivered
+            request = self._launcher.request(message, message.headers, grant.queue)
         except Exception as error:
-            described = (error, message.content_type, message.content_encoding, message.headers["id"])
-            logger.critical("Can't decode message body: %r [type:%r encoding:%r id:%r]", *described)
-            signals.task_rejected.send(sender=self._consumer, message=message, exc=error)
-            self._housekeeper.conclude(message, error)
-            self._ledger.settle(grant, Failed())
-        charge(None)
+            self._reject(claim, message, error)
+            return
+        self._launcher.launch(AttemptHandle(self._ledger, grant, request, self._estimate, self._note_runtime))
+
+    def _note_runtime(self, milliseconds: float) -> None:
+        self._estimate += (milliseconds - self._estimate) / 8
+
+    def _reject(self, claim: Claim, message: Any, error: Exception) -> None:
+        if message is None:
+            logger.critical("The message of job %s cannot be unpacked: %r", claim.grant.job, error)
+            self._ledger.settle(claim.grant, Unreadable(repr(error)[:1000]))
+            return
+        described = (error, message.content_type, message.content_encoding, message.headers["id"])
+        logger.critical("Can't decode message body: %r [type:%r encoding:%r id:%r]", *described)
+        signals.task_rejected.send(sender=self._consumer, message=message, exc=error)
+        self._housekeeper.conclude(message, error)
+        self._ledger.settle(claim.grant, Failed())
 
     def _refiled(self, claim: Claim, message: Any) -> Refiled:
         plan, (args, kwargs, _) = self._launcher.tasks[message.headers["task"]]._tenancy, message.payload
-        tenant = claim.grant.tenant or carried_tenant(message.headers)
-        priority = checked_priority(message.properties.get("priority"))
-        return Refiled(*lane_of(plan, args, kwargs, tenant, tiers=None, queue=claim.grant.queue, priority=priority))
+        tenant, queue = claim.grant.tenant or carried_tenant(message.headers), claim.grant.queue
+        priority = rank_of(self._consumer.app, message.properties.get("priority"), queue)
+        lane, costs = lane_of(plan, args, kwargs, tenant, tiers=None, queue=queue, priority=priority)
+        return Refiled(lane.describe(), costs)

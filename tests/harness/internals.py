@@ -8,7 +8,7 @@ from celery_tenancy.store import clock, work
 from celery_tenancy.store.policy import Policy
 from celery_tenancy.store.scripts import script
 
-SEND_SCRIPT, CLAIM_SCRIPT, START_SCRIPT = map(script, ("send", "claim", "start"))
+SEND_SCRIPT, CLAIM_SCRIPT, START_SCRIPT = map(script, ("send/enqueue", "worker/claim", "worker/start"))
 
 #: Part of each request in which a worker gives a task back.
 GIVING_BACK = b"Returned"

@@ -1,13 +1,40 @@
+"""What may be left in Redis once all work is over: records that are few, or that the store sweeps by itself."""
+
 import re
 
-# Keys that may outlive all work: they are few, or expire.
-LASTING = re.compile(r"meta|counters|policy|policies|policy_texts|leases|workers|limiters|held:.*|idle:.*|slots:.*")
-OPERATORS = re.compile(r"controls|busiest|marked_queues")
+from celery_tenancy.store.keys import key_prefix
+
+LASTING = re.compile(
+    r"meta|work|counters|queues|groups|policies|policy:.*|leases|workers|limiters|idle:.*|slots:.*|controls"
+    r"|finished|lapses|lingering|busiest"
+)
+# In `meta`: the clock and the fleet. Each other field must be in the index of what lapses.
+LASTING_FIELD = re.compile(
+    rb"format|store|offset|stopped_at|retention|renewed|steady|version|applied|applying|changed_at|tier_round|[qrpw].*",
+    re.DOTALL,
+)
 
 
-def stray_keys(client, prefix="{tenancy}:1:"):
+def _stray_fields(client, prefix):
+    lapsing, lingering = (set(client.zrange(prefix + name, 0, -1)) for name in ("lapses", "lingering"))
+    # An operator's setting counts as half a task.
+    listed = dict(client.zrange(prefix + "busiest", 0, -1, withscores=True))
+    kept = lingering | {tenant for tenant, score in listed.items() if score == -0.5}
+    strays = [b"busiest " + tenant for tenant, score in listed.items() if score != -0.5]
+    for field in client.hkeys(prefix + "meta"):
+        if not (field in lapsing or LASTING_FIELD.fullmatch(field)):
+            strays.append(b"meta " + field)
+    has_finished = client.exists(prefix + "finished")
+    for field in client.hkeys(prefix + "work"):
+        kind, name = field[:1], field[1:]
+        if not {b"d": has_finished, b"t": name in kept, b"f": name.partition(b"\0")[2] in kept}.get(kind):
+            strays.append(b"work " + field)
+    return [stray.decode() for stray in strays], {field[1:].decode() for field in lapsing if field.startswith(b"@")}
+
+
+def stray_keys(client, prefix=None):
+    prefix = prefix or key_prefix("tenancy")
+    fields, lapsing_keys = _stray_fields(client, prefix)
     names = [key.decode().removeprefix(prefix) for key in client.scan_iter(prefix + "*", count=1000)]
-    allowed = [LASTING, OPERATORS] if "controls" in names else [LASTING]
-    strays = [name for name in names if not any(each.fullmatch(name) for each in allowed)]
-    strays += [name for name in names if name.startswith("held:") and client.hlen(prefix + name) > 1]
-    return [name for name in strays if client.ttl(prefix + name) == -1]
+    strays = [name for name in names if not LASTING.fullmatch(name) and name not in lapsing_keys]
+    return [name for name in strays if client.ttl(prefix + name) == -1] + fields

@@ -116,6 +116,17 @@ def set_tier(words: tuple[str, ...], tenant: str | None, reset: bool, as_json: b
     answer(as_json, None, f"Tenant {tenant!r} {outcome}.")
 
 
+@tenancy.command("refresh-tier")
+@click.argument("words", nargs=-1, metavar="TENANT")
+@click.option("--tenant", help="The tenant, if it is not given first.")
+@json_option
+def refresh_tier(words: tuple[str, ...], tenant: str | None, as_json: bool) -> None:
+    """Ask the resolver for a tenant's tier again, now."""
+    (tenant,) = _tenant_and_rest(tenant, words, 1, "refresh-tier TENANT")
+    tier = open_tenancy().refresh_tier(tenant)
+    answer(as_json, tier, f"Tenant {tenant!r} is in tier {tier}.")
+
+
 def _values(texts: tuple[str, ...]) -> Any:
     """Several rates may be given apart or with commas. The word none lifts a limit."""
     values = [value for text in texts for value in text.split(", ")]

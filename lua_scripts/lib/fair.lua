@@ -1,0 +1,145 @@
+-- Fair queueing, for the tenants of a queue and for the queues of a group of workers alike.
+--
+-- A `line` has a sorted set of accounts. An account's clock advances by the worker time that it uses, as it
+-- uses it, over its weight. Time during which the line was empty costs nothing, as nobody wanted it.
+--
+-- line:    key, by_time, clock, wanted (milliseconds with somebody in line), seen_at, picked_at, size, weight, turn
+-- account: member, clock, mark (the line's `wanted` when it last paid), running, estimate, weight, band, turn, in_line
+local records, store = require('lib.records'), require('lib.store')
+
+local call, max = redis.call, math.max
+local fair = {}
+
+-- In milliseconds: the least that a start or a fruitless try costs, and an error that is not worth another look.
+local LEAST, TOLERANCE = 0.05, 2
+-- The least difference between clocks that their scores show.
+local TICK = 0.002
+local MOST_LOOKS, STALE = 4, 100
+local BAND, ASIDE = 1e12, '9e18'
+
+-- For each line, the accounts whose score has changed. They move when the line is next read.
+local moved = {}
+
+local function move(line, account)
+  local accounts = moved[line]
+  if accounts then accounts[account] = true else moved[line] = { [account] = true } end
+end
+
+-- Tasks under way count in advance, or one account would take every free slot before it had paid for any.
+local function score(line, account)
+  if account.aside then return ASIDE end
+  if not line.by_time then return string.format('%d', account.band * BAND + account.turn) end
+  local ahead = account.running * (account.estimate or line.estimate) / account.weight
+  return string.format('%d', math.min((account.clock + ahead) * 1000, 8e18))
+end
+
+local function flush(line)
+  local words, size = {}, 0
+  for account in pairs(moved[line]) do
+    if account.in_line then words[size + 1], words[size + 2], size = score(line, account), account.member, size + 2 end
+  end
+  moved[line] = nil
+  if size > 0 then records.call_in_chunks('ZADD', line.key, words) end
+end
+
+local function charge(line, account, milliseconds)
+  account.clock = account.clock + max(milliseconds / account.weight, TICK)
+  -- The line's clock creeps even if only newcomers are served, or they could starve the rest.
+  line.clock = line.clock + milliseconds / (2 * (line.weight + account.weight))
+end
+
+-- Charges the account for the time since it last paid, and returns that time.
+local function accrue(line, account)
+  if line.size > 0 then line.wanted = line.wanted + store.now - line.seen_at end
+  line.seen_at = store.now
+  local used = account.running * (line.wanted - account.mark)
+  account.mark = line.wanted
+  if used > 0 then charge(line, account, used) end
+  return used
+end
+
+-- The account that goes next. `load(line, member)` gives an account, marked as changed.
+local function first(line, load)
+  local account
+  for _ = 1, MOST_LOOKS do
+    if moved[line] then flush(line) end
+    account = load(line, call('ZRANGE', line.key, '0', '0')[1])
+    if account.aside then return end
+    local used = accrue(line, account)
+    if used > 0 then move(line, account) end
+    if used <= TOLERANCE or line.size == 1 or not line.by_time then break end
+  end
+  return account
+end
+fair.first, fair.move = first, move
+
+-- An account banks nothing while it is away, and keeps its debts.
+function fair.join(line, account, load)
+  if line.size > 0 and line.by_time and store.now - line.picked_at > STALE then
+    line.clock, line.picked_at = max(line.clock, (first(line, load) or line).clock), store.now
+  end
+  accrue(line, account)
+  account.clock, account.turn = max(account.clock, line.clock - TICK), max(account.turn, line.turn - 1)
+  account.in_line, line.size, line.weight = true, line.size + 1, line.weight + account.weight
+  move(line, account)
+end
+
+function fair.leave(line, account)
+  accrue(line, account)
+  account.in_line, line.size = false, line.size - 1
+  line.weight = line.size > 0 and line.weight - account.weight or 0
+  call('ZREM', line.key, account.member)
+end
+
+function fair.reweigh(line, account, weight, band)
+  accrue(line, account)
+  if account.in_line then line.weight = line.weight + weight - account.weight end
+  account.weight, account.band = weight, band
+  move(line, account)
+end
+
+function fair.start(line, account, count)
+  accrue(line, account)
+  line.clock, line.picked_at, line.turn = max(line.clock, account.clock), store.now, line.turn + 2
+  charge(line, account, count * LEAST)
+  account.running, account.turn = account.running + count, line.turn
+  move(line, account)
+end
+
+-- `runtime` is nil if the task did not start.
+function fair.stop(line, account, runtime)
+  if account.mark ~= line.wanted or line.seen_at ~= store.now then accrue(line, account) end
+  account.running = max(account.running - 1, 0)
+  if runtime then
+    runtime = max(runtime, LEAST)
+    account.estimate = account.estimate and account.estimate * 0.8 + runtime * 0.2 or runtime
+    line.estimate = line.estimate * 0.9 + runtime * 0.1
+  end
+  move(line, account)
+end
+
+-- The scheduler's own work for an account comes out of its share.
+function fair.charge_try(line, account)
+  account.clock = account.clock + LEAST / account.weight
+  move(line, account)
+end
+
+local aside = {}
+
+-- Passes the account over for the rest of this script.
+function fair.set_aside(line, account)
+  account.aside, aside[account] = true, line
+  move(line, account)
+end
+
+function fair.bring_back(line, account)
+  account.aside, aside[account] = nil, nil
+  move(line, account)
+end
+
+records.before_commit(function()
+  for account, line in pairs(aside) do fair.bring_back(line, account) end
+  for line in pairs(moved) do flush(line) end
+end)
+
+return fair

@@ -1,0 +1,61 @@
+-- The gates that a job faces, by the policy in force for its queue.
+local store, rules, controls = require('lib.store'), require('lib.rules'), require('lib.controls')
+local tenants, queues, policies = require('lib.tenants'), require('lib.queues'), require('lib.policies')
+local states = require('lib.gate_states')
+
+local gates, NONE = {}, {}
+
+-- What a RetryAfter without a limit holds back.
+function gates.hold_id(lane)
+  return 'hold:' .. redis.sha1hex(cmsgpack.pack(lane.tenant, lane.task, lane.groups or false)):sub(1, 24)
+end
+
+local function limit_gate(use, lane, job)
+  local group = use.group and lane.groups[use.group]
+  local id = states.limit_id(use.name, group)
+  local limit = controls.get(id) or controls.get('limit:' .. use.name) or use
+  return {
+    id = id, name = use.name, group = group, starts = true, may_hold = true, has_slots = limit.cap,
+    rate = limit.rate, cost = use.priced and job.extra.costs[use.priced] or use.cost,
+    cap = limit.cap, running = states.get(id).slots or 0,
+  }
+end
+
+-- Also returns the tenant's terms.
+function gates.of(lane, job)
+  local tenant, queue, list = tenants.find(lane.tenant), queues.find(lane.queue), {}
+  local terms, paused = rules.terms(rules.of(lane.queue), tenant), controls.covering('paused', lane.tenant, lane.queue, lane.task)
+  if paused then list[1] = { id = paused, paused = true } end
+  if terms.rate_limit or terms.concurrency then
+    list[#list + 1] = {
+      id = 'tenant:' .. lane.tenant, name = 'tier:' .. terms.name, starts = true, changes_at = terms.changes_at,
+      rate = terms.rate_limit, cost = 1, cap = terms.concurrency, running = tenant.running,
+    }
+  end
+
+  local limits = queue.limits
+  if limits and (limits.rate_limit or limits.concurrency) then
+    local id = 'queue:' .. lane.queue
+    list[#list + 1] = {
+      id = id, name = id, starts = true, rate = limits.rate_limit, cost = 1, cap = limits.concurrency,
+      running = queue.running,
+    }
+  end
+
+  local task = policies.in_force(queue, lane.task) or NONE
+  local rate, set = task.rate, store.controls > 0 and controls.get('task:' .. lane.task)
+  -- control.rate_limit holds until a deploy changes the rate that the task declares.
+  if set and set.instead_of == task.declared then rate = set.rate end
+  if rate then
+    local id = 'task:' .. lane.task
+    list[#list + 1] = { id = id, name = id, starts = true, rate = rate, cost = 1 }
+  end
+
+  if task.limits and lane.shape == task.shape then
+    for index = 1, #task.limits do list[#list + 1] = limit_gate(task.limits[index], lane, job) end
+  end
+  if tenant.hold_until > store.now then list[#list + 1] = { id = gates.hold_id(lane), may_hold = true } end
+  return list, terms
+end
+
+return gates

@@ -1,0 +1,192 @@
+-- Filling a worker's free slots: the queue whose turn it is, its tenant whose turn it is, and that one's first lane.
+local records, store, rules = require('lib.records'), require('lib.store'), require('lib.rules')
+local queues, policies, fair = require('lib.queues'), require('lib.policies'), require('lib.fair')
+local admission, lines, lanes = require('lib.admission'), require('lib.lines'), require('lib.lanes')
+local jobs, turns, attempts = require('lib.jobs'), require('lib.turns'), require('lib.attempts')
+
+local NONE = {}
+-- These keep one call to a few milliseconds. A flow with many fruitless tries is passed over until the next call.
+local MOST_STEPS, MOST_BYTES, MOST_TRIES, VISITS_A_PICK = 60, 262144, 16, 8
+-- How often a job that costs more than a lowered limit allows is looked at again.
+local FIRST_RECHECK, LONGEST_RECHECK = 5000, 300000
+-- In milliseconds of tiny tasks.
+local TURN = 2
+
+local picking = {}
+
+-- `claim` has the worker, its group, the serial, the free slots, and so far: rows, messages, bytes and steps.
+function picking.deliver(claim, number, job, lane, tier)
+  local extra, message, index = job.extra, jobs.message(number), #claim.rows + 1
+  local notes = extra ~= jobs.NO_EXTRA
+    and { stale = extra.stale, redelivered = extra.redelivered, alone = extra.alone, body = extra.body }
+  claim.rows[index] = { number, lane.queue, lane.tenant, tier, job.started, notes }
+  claim.messages[index + 1], claim.bytes = message, claim.bytes + #message
+end
+
+-- Hands out the lane's first `count` jobs. `first` has their numbers, and that of the next one, with their places.
+local function hand_out(claim, lane, first, count, gates, tier, is_stale)
+  local worker, group = claim.worker, claim.group
+  if group then fair.start(group, queues.share(group, lane.queue), count) end
+  local slots = attempts.occupy(worker, lane, gates, count)
+  lanes.remove_first(lane, count, first[2 * count + 1], tonumber(first[2 * count + 2]))
+  for index = 1, count do
+    local number, ticket = first[2 * index - 1], claim.ticket_prefix .. #claim.rows
+    local job = jobs.find(number)
+    attempts.begin(worker, ticket, number, job, slots, group and group.id)
+    if is_stale or job.extra.stale then jobs.note(number, job, 'stale', is_stale) end
+    picking.deliver(claim, number, job, lane, tier)
+    if lane.kind == 'alone' and not is_stale then require('lib.suspects').start(worker, ticket, lane.queue) end
+  end
+end
+
+-- Among many tenants, changing from one to the next costs more than a tiny task takes. So a turn is as many tasks
+-- as fit in TURN, while that stays a small part of one round of the tenants.
+local function turn_length(claim, queue, flow, lane)
+  if not (queue.by_time and flow.only) or lane.kind or lane.turn then return 1 end
+  local length = math.min(TURN / (flow.estimate or queue.estimate), queue.size / 8, claim.free, lane.waiting)
+  return length < 2 and 1 or math.floor(length)
+end
+
+-- Reads the lane's first jobs. Returns them, and how many of them can be admitted as one.
+local function read_first(lane, most)
+  local first, fields = redis.call('ZRANGE', lanes.key(lane), '0', string.format('%d', most), 'WITHSCORES'), {}
+  for index = 1, most do fields[2 * index - 1], fields[2 * index] = 'j' .. first[2 * index - 1], 'm' .. first[2 * index - 1] end
+  records.prefetch(records.work, fields)
+  for index = 1, most do
+    local extra = jobs.find(first[2 * index - 1]).extra
+    if extra.costs or extra.expires or extra.body then return first, math.max(index - 1, 1) end
+  end
+  return first, most
+end
+
+local function put_off_too_costly(lane, number, job, gate)
+  local recheck = math.min((job.extra.recheck or FIRST_RECHECK / 2) * 2, LONGEST_RECHECK)
+  jobs.note(number, job, 'too_costly', gate.name)
+  job.extra.recheck = recheck
+  lanes.move(lane, number, job, lanes.place_after(recheck))
+end
+
+local function try_gates(claim, queue, flow, lane, first, count)
+  local job = jobs.find(lane.head)
+  local gates, terms = turns.gates(lane, job)
+  if terms.weight ~= flow.weight then fair.reweigh(queue, flow, terms.weight, rules.band(rules.of(queue.name), terms.weight)) end
+  local lined, shut, reason, wait = turns.gate_with_line(gates, lane), nil, nil, nil
+  for index = 1, #gates do
+    local rate = gates[index].rate
+    -- A smooth limit would take several starts for one costly one.
+    if rate and rate.burst then count = 1 end
+  end
+  if lined then
+    shut, reason, wait = admission.worst_refusal(gates, 1)
+  elseif count == 1 or admission.admit(gates, count) then
+    count, shut, reason, wait = 1, admission.admit(gates, 1)
+  end
+  if wait == admission.IMPOSSIBLE then
+    put_off_too_costly(lane, lane.head, job, shut)
+  elseif shut or lined then
+    if shut then attempts.report_hold(lane, shut, reason, wait) end
+    turns.hold_back(lane, gates, shut or lined, reason, wait)
+  else
+    hand_out(claim, lane, first, count, gates, terms.name)
+    turns.pass_on(lane, gates)
+    claim.free = claim.free - count
+    return true
+  end
+end
+
+-- Starts the lane's first jobs and returns true, or moves the lane or its first job out of the way.
+local function try(claim, queue, flow, lane)
+  local policy, in_force = claim.worker.policy, policies.in_force(queue, lane.task)
+  local is_stale = in_force and lane.shape ~= in_force.shape
+  if not policies.entry(policy, 'task:' .. lane.task) or (is_stale and not policies.agrees(policy, queue, lane.task)) then
+    return lines.park_aside(lane, 'worker:' .. #queue.name .. ':' .. queue.name .. lane.task, lane.task)
+  elseif lane.kind == 'alone' and not is_stale and not require('lib.suspects').may_start(claim.worker) then
+    return lines.park_aside(lane, require('lib.suspects').gate_id(queue.name), '')
+  end
+  local first, count = read_first(lane, is_stale and 1 or turn_length(claim, queue, flow, lane))
+  local job = jobs.find(lane.head)
+  if job.extra.expires and job.extra.expires <= store.now then
+    require('lib.endings').withdraw(lane.head, job, 'expired')
+  elseif is_stale then
+    -- The worker works out its new lane, which takes none of its slots.
+    hand_out(claim, lane, first, 1, NONE, flow.tier, true)
+  else
+    return try_gates(claim, queue, flow, lane, first, count)
+  end
+end
+
+local function wake_side(gate_id)
+  local lane_id, position = lines.first_parked(gate_id)
+  local lane = lanes.open(lane_id)
+  lines.wake(lane, position, 1000)
+  return lane
+end
+
+-- Wakes the lanes that wait for a worker like this one. Returns a suspect's lane, if that is to go first.
+local function look_at_sides(claim, queue)
+  local worker = claim.worker
+  for gate_id, task in pairs(queue.sides) do
+    if task ~= '' then
+      if policies.agrees(worker.policy, queue, task) then wake_side(gate_id) end
+    elseif require('lib.suspects').may_start(worker) then
+      return wake_side(gate_id)
+    else
+      require('lib.suspects').volunteer(worker, queue.name)
+    end
+  end
+end
+
+local function next_queue(claim)
+  local worker, group = claim.worker, claim.group
+  if worker.isolation and worker.isolation.queue then return queues.open(worker.isolation.queue) end
+  if not group then return worker.only and not claim.is_exhausted and queues.open(worker.only) end
+  local share = group.size > 0 and fair.first(group, queues.share)
+  return share and queues.open(share.member)
+end
+
+local function take_turn(claim, queue)
+  local lane = queue.sides and look_at_sides(claim, queue)
+  if not lane and claim.worker.isolation and claim.worker.isolation.queue then return end
+  local flow = lane and lane.flow or queue.size > 0 and fair.first(queue, lines.load_flow)
+  if not flow then
+    claim.passed[#claim.passed + 1], claim.is_exhausted = queue, true
+    return claim.group and fair.set_aside(claim.group, queues.share(claim.group, queue.name))
+  end
+  if not try(claim, queue, flow, lane or lanes.open(lines.first_ready(queue, flow))) then
+    fair.charge_try(queue, flow)
+    flow.tries = (flow.tries or 0) + 1
+    if flow.tries >= MOST_TRIES then
+      fair.set_aside(queue, flow)
+      claim.has_more = true
+    end
+  end
+end
+
+-- Returns 'empty' if it ran out of work, 'full', or the milliseconds after which the worker is to ask again.
+function picking.fill(claim)
+  local worker, steps = claim.worker, 0
+  local function has_free_worker(name)
+    return claim.free > 0 and queues.find(name).shares[worker.group] or queues.has_idle_worker(name)
+  end
+
+  claim.passed = {}
+  while true do
+    local visits = turns.visit_due(VISITS_A_PICK, has_free_worker)
+    if claim.free == 0 then return 'full' end
+    local apart = worker.isolation and require('lib.suspects').wait(worker)
+    if apart then return apart end
+    if steps >= MOST_STEPS or claim.bytes >= MOST_BYTES then return 0 end
+    if visits > 0 and claim.is_exhausted then
+      for _, queue in ipairs(claim.group and claim.passed or NONE) do
+        fair.bring_back(claim.group, queues.share(claim.group, queue.name))
+      end
+      claim.passed, claim.is_exhausted = {}, false
+    end
+    local queue = next_queue(claim)
+    if not queue and visits == 0 then return claim.has_more and 0 or 'empty' end
+    if queue then take_turn(claim, queue) end
+    steps = steps + visits + 1
+  end
+end
+
+return picking

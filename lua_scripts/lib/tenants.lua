@@ -1,0 +1,149 @@
+-- Who has how much. A flow is one tenant's work in one queue, and its account in that queue's line.
+-- Lanes, flows, tenants and each tier of a queue carry the same counts, so that totals need no scan.
+--
+-- tenant.resolved  the resolver's last answer, which it gave at `resolved_at`; a worker last asked at `asked_at`
+-- tenant.set       an operator's `tier` and `overrides`
+-- tenant.listed    its size when `busiest` was last told
+-- tenant.queues    the names of its flows, still packed
+-- flow.lanes       how many of its lanes are ready; if there is one, it is `only`
+local records, store, rules = require('lib.records'), require('lib.store'), require('lib.rules')
+
+local pack, unpack_all, prefix = cmsgpack.pack, cmsgpack.unpack, records.prefix
+local NO_QUEUES, USAGE_MEMORY, LINGER = '\144', 60000, 60000
+local tenants = {}
+
+local function decode_tenant(packed, id)
+  local waiting, held, scheduled, running, listed, used, used_at, hold_until, resolved_at, asked_at, queues,
+    resolved, set = unpack_all(packed)
+  return {
+    id = id, waiting = waiting, held = held, scheduled = scheduled, running = running, listed = listed, used = used,
+    used_at = used_at, hold_until = hold_until, resolved_at = resolved_at, queues = queues, resolved = resolved,
+    asked_at = asked_at, set = set,
+  }
+end
+
+local function encode_tenant(tenant)
+  return pack(
+    tenant.waiting, tenant.held, tenant.scheduled, tenant.running, tenant.listed, tenant.used, tenant.used_at,
+    tenant.hold_until, tenant.resolved_at, tenant.asked_at, tenant.queues, tenant.resolved, tenant.set
+  )
+end
+
+local function decode_flow(packed, id)
+  local waiting, held, scheduled, running, lanes, clock, mark, turn, weight, band, era, tier, only, estimate =
+    unpack_all(packed)
+  return {
+    member = id:sub(id:find('\0', 1, true) + 1), waiting = waiting, held = held, scheduled = scheduled,
+    running = running, lanes = lanes, clock = clock, mark = mark, turn = turn, weight = weight, band = band, era = era,
+    tier = tier, only = only, estimate = estimate, in_line = lanes > 0,
+  }
+end
+
+local function encode_flow(flow)
+  return pack(
+    flow.waiting, flow.held, flow.scheduled, flow.running, flow.lanes, flow.clock, flow.mark, flow.turn, flow.weight,
+    flow.band, flow.era, flow.tier, flow.only, flow.estimate
+  )
+end
+
+local tenant_kind = records.new_kind(records.work, 't', decode_tenant, encode_tenant)
+local flow_kind = records.new_kind(records.work, 'f', decode_flow, encode_flow)
+tenants.kind, tenants.flow_kind = tenant_kind, flow_kind
+
+-- A tenant that Redis does not know gets a record, which is stored only if it is opened.
+function tenants.find(id)
+  local tenant = records.get(tenant_kind, id)
+  if not tenant then
+    tenant = decode_tenant(pack(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NO_QUEUES), id)
+    tenant_kind.rows[id] = tenant
+  end
+  return tenant
+end
+
+function tenants.open(id)
+  tenant_kind.changed[id] = true
+  return tenant_kind.rows[id] or tenants.find(id)
+end
+
+function tenants.open_flow(queue_name, id)
+  local flow_id = queue_name .. '\0' .. id
+  local flow = records.get(flow_kind, flow_id)
+  if not flow then
+    local tenant, in_force = tenants.open(id), rules.of(queue_name)
+    local terms, names = rules.terms(in_force, tenant), unpack_all(tenant.queues)
+    local band, era = rules.band(in_force, terms.weight), require('lib.queues').open(queue_name).era
+    names[#names + 1] = queue_name
+    tenant.queues = pack(names)
+    flow = decode_flow(pack(0, 0, 0, 0, 0, 0, 0, 0, terms.weight, band, era, terms.name), flow_id)
+  end
+  records.put(flow_kind, flow_id, flow)
+  return flow
+end
+
+-- The lane's flow and tenant, marked as changed.
+function tenants.of(lane)
+  if not lane.flow then lane.flow, lane.owner = tenants.open_flow(lane.queue, lane.tenant), tenants.open(lane.tenant) end
+  return lane.flow, lane.owner
+end
+
+-- The worker time that a tenant has used lately, with that of the tasks that it is still running.
+function tenants.usage(tenant)
+  local kept = math.exp((tenant.used_at - store.now) / USAGE_MEMORY)
+  return tenant.used * kept + tenant.running * USAGE_MEMORY * (1 - kept)
+end
+
+-- For each key of counters, the changes by field.
+local totals = { counts = {}, counters = {} }
+
+function tenants.count_tier(queue_name, tier, state, change)
+  local field, counts = state .. '\0' .. tier .. '\0' .. queue_name, totals.counts
+  counts[field] = (counts[field] or 0) + change
+end
+
+-- `state` is 'waiting', 'held' (a part of those), 'scheduled' or 'running'. `lib.fair` keeps a flow's `running`.
+function tenants.count(lane, state, change)
+  local flow, tenant = tenants.of(lane)
+  if state ~= 'running' then
+    flow[state] = flow[state] + change
+  elseif tenant.used_at ~= store.now then
+    tenant.used, tenant.used_at = tenants.usage(tenant), store.now
+  end
+  lane[state], tenant[state] = lane[state] + change, tenant[state] + change
+  tenants.count_tier(lane.queue, flow.tier, state, change)
+end
+
+-- `kind` is 'outcome' or 'limit'.
+function tenants.count_event(lane, kind, label)
+  local field, counters = kind .. '\0' .. label .. '\0' .. tenants.of(lane).tier .. '\0' .. lane.queue, totals.counters
+  counters[field] = (counters[field] or 0) + 1
+end
+
+function tenants.size(counts)
+  return counts.waiting + counts.scheduled + counts.running
+end
+
+-- Its empty flows, and then its record, are dropped after a while. Until then they keep its debts and its tier.
+function tenants.linger(id, milliseconds)
+  redis.call('ZADD', prefix .. 'lingering', 'LT', string.format('%d', store.now + (milliseconds or LINGER)), id)
+end
+
+records.before_commit(function()
+  for id in pairs(tenant_kind.changed) do
+    local tenant = tenant_kind.rows[id]
+    -- The index is for people, so it is told only of a change by an eighth.
+    local size = tenant and id ~= '' and tenants.size(tenant) + (tenant.set and 0.5 or 0)
+    if size and math.abs(size - tenant.listed) * 8 > tenant.listed then
+      tenant.listed = size
+      if size > 0 then redis.call('ZADD', prefix .. 'busiest', -size, id) else redis.call('ZREM', prefix .. 'busiest', id) end
+    end
+  end
+  for name, changes in pairs(totals) do
+    for field, change in pairs(changes) do
+      if change ~= 0 and redis.call('HINCRBY', prefix .. name, field, string.format('%d', change)) == 0 then
+        redis.call('HDEL', prefix .. name, field)
+      end
+    end
+  end
+end)
+
+return tenants

@@ -1,0 +1,32 @@
+#!lua flags=allow-oom
+-- Cancels the jobs that carry any of some marks, now or when they are sent.
+--
+-- request: { marks, cursor }; a mark is "id:<task id>" or "stamp:<digest>"
+-- Returns { found, cursor, queues with endings }. `found` has, for each mark that is done with,
+-- 'cancelled', 'finished' or 'unknown'. The next mark is carried on from the cursor.
+local records, jobs, endings = require('lib.records'), require('lib.jobs'), require('lib.endings')
+
+local marks, cursor = unpack(cmsgpack.unpack(ARGV[1]))
+local found, budget = {}, 50
+
+while #found < #marks and budget > 0 do
+  local mark, resumed = marks[#found + 1], cursor ~= '0'
+  local id = mark:match('^id:(.*)')
+  endings.remember_revoke(mark)
+  local numbers
+  cursor, numbers = unpack(redis.call('SSCAN', records.prefix .. 'live:' .. mark, cursor, 'COUNT', '50'))
+  numbers[#numbers + 1] = id and records.read(records.work, 'i' .. id) or nil
+  for _, number in ipairs(numbers) do
+    local job = jobs.find(number)
+    if job.lane then endings.withdraw(number, job, 'revoked') end
+  end
+  budget = budget - math.max(#numbers, 1)
+  if cursor == '0' then
+    found[#found + 1] = (resumed or numbers[1]) and 'cancelled'
+      or id and require('lib.finished').find(id) and 'finished'
+      or 'unknown'
+  end
+end
+require('lib.agenda').catch_up(8)
+records.commit()
+return cmsgpack.pack({ found, cursor, endings.queue_names() })

@@ -1,3 +1,0 @@
-#!lua
--- New work. With no allow-oom flag, a full Redis refuses it before anything is written.
---@include enqueue

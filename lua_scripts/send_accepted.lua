@@ -1,3 +1,0 @@
-#!lua flags=allow-oom
--- Work that was accepted earlier, such as a retry or a next link. A full Redis still takes it.
---@include enqueue
