@@ -1,4 +1,4 @@
--- A job whose gates are never open together would starve. So once it has lost turns, its gates keep room for it.
+-- A job whose gates are never open together would starve. So once it has lost a turn, its gates keep room for it.
 --
 -- A gate keeps room for one job, and the job that has starved longest has the first claim to all of its gates.
 -- The room is kept only for a while, which doubles until it is enough. Afterwards a gate rests, for long enough
@@ -9,7 +9,7 @@
 local store, states = require('lib.store'), require('lib.gate_states')
 
 local min, max = math.min, math.max
-local LOST_TURNS, FIRST_PATIENCE, REST = 2, 1000, 12
+local FIRST_PATIENCE, REST = 1000, 12
 local starvation = {}
 
 local function end_keeping(id)
@@ -50,8 +50,7 @@ end
 -- The lane had its turn at a gate, and was refused there all the same. That gate opens in `wait` milliseconds.
 function starvation.lose_turn(lane, gates, wait)
   local turn, now, scarce = lane.turn, store.now, {}
-  turn.lost, turn.since = (turn.lost or 0) + 1, turn.since or now
-  if turn.lost < LOST_TURNS then return end
+  turn.since = turn.since or now
   for _, gate in ipairs(gates) do
     local kept = states.get(gate.id).kept
     if kept and kept.till > now and kept.since <= turn.since then return end
@@ -63,7 +62,7 @@ function starvation.lose_turn(lane, gates, wait)
     if states.get(gate.id).kept then end_keeping(gate.id) end
     from = max(from, states.get(gate.id).rest or 0)
   end
-  turn.patience = max(2 * (turn.patience or 0), FIRST_PATIENCE, turn.patience and 0 or now - turn.since)
+  turn.patience = max(2 * (turn.patience or 0), FIRST_PATIENCE)
   turn.claims = {}
   local due = max(from, wait < store.NEVER and now + wait or 0)
   for _, gate in ipairs(scarce) do

@@ -3,7 +3,7 @@ from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
 from celery_tenancy import ConfigurationError, Draining, NotFound, TenancyError
-from tests.harness.internals import package_keys, stores_text
+from tests.harness.internals import stores_text
 from tests.harness.processes import until
 from tests.harness.simulation import ScriptWorker, skip_ahead
 
@@ -181,12 +181,16 @@ def test_pause_on_error_says_which_task_failed(any_fleet, backlog):
 
 
 def test_records_of_finished_tasks_are_bounded_by_count_and_age(make_fleet):
-    fleet = make_fleet(tenancy_status_max=5, tenancy_status_ttl=3)
-    results = [fleet.work.delay() for _ in range(12)]
-    ScriptWorker(fleet.app).run(12)
-    assert [fleet.status(result) is not None for result in results] == [False] * 7 + [True] * 5
-    assert stores_text(fleet.redis.client, results[-1].id)
-    until(lambda: not any(stores_text(fleet.redis.client, result.id) for result in results))
+    fleet = make_fleet(tenancy_status_max=5, tenancy_status_ttl=300, result_backend=None)
+    results = list(group(fleet.work.s() for _ in range(400)).delay())
+    worker = ScriptWorker(fleet.app)
+    worker.run(400, slots=20)
+    assert [fleet.status(result) is not None for result in results[-12:]] == [False] * 7 + [True] * 5
+    assert not stores_text(fleet.redis.client, results[0].id)
+    skip_ahead(worker.store, 301)
+    assert fleet.status(results[-1]) is None
+    worker.renew()
+    assert not stores_text(fleet.redis.client, results[-1].id)
 
 
 def test_clean(make_fleet):
