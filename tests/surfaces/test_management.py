@@ -3,7 +3,7 @@ from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
 from celery_tenancy import ConfigurationError, Draining, NotFound, TenancyError
-from tests.harness.internals import stores_text
+from tests.harness.internals import package_keys, stores_text
 from tests.harness.processes import until
 from tests.harness.simulation import ScriptWorker, skip_ahead
 
