@@ -79,9 +79,10 @@ class ScriptWorker:
         self.claim(0, [self.settlement(claim, *how, **more)])
 
     @on_the_stores_clock
-    def run(self, count, slots=1, seconds=lambda claim: 0.01, on_start=lambda claim: None):
+    def run(self, count, slots=1, seconds=lambda claim: 0.01, on_start=lambda claim: None, within=None):
         """Starts ``count`` tasks, and ends them. Time moves only to a task's end, or as far as the worker sleeps."""
         clock, started, running = self.driver.clock, [], []
+        deadline = clock.now + (round(within * 1000) if within else LONGEST_SLEEP)
         self.node.claims.wake()
         while len(started) < count or running:
             claims = self._work(min(slots - len(running), count - len(started)))
@@ -92,7 +93,8 @@ class ScriptWorker:
             if claims:
                 continue
             then = min(self.driver.due_at, running[0][0]) if running else self.driver.due_at
-            if then > clock.now + LONGEST_SLEEP:
+            if then > deadline:
+                clock.move_to(deadline if within else 0)
                 break
             clock.move_to(then)
             while running and running[0][0] <= then:
