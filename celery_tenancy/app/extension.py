@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
+import celery
 from kombu.utils.imports import symbol_by_name
 
 from ..compat import private
@@ -19,6 +20,14 @@ BACKLOGS = {
     "redis": "celery_tenancy.sending.backlog:Backlog",
     "broker": "celery_tenancy.broker_backlog.sending:BrokerBacklog",
 }
+
+#: For an app that has switched Celery's pool off, where a connection for each send would be slow.
+DEFAULT_POOL_LIMIT = 10
+
+#: The option of a call that says whether the send guards apply.
+GUARD = "guard"
+#: The option by which ``check_send`` stops a send short. It holds ``pending``.
+CHECK_ONLY = "tenancy_check_only"
 
 
 class Extension:
@@ -47,7 +56,22 @@ class Extension:
     def is_own_broker(self, options: dict[str, Any]) -> bool:
         """False if a send's ``connection`` or ``producer`` leads elsewhere. The workers there adopt its message."""
         connection = options.get("connection") or getattr(options.get("producer"), "connection", None)
-        return connection is None or bool(connection.as_uri() == self.broker.as_uri())
+        return connection is None or bool(connection.as_uri() in self._broker_uris)
+
+    @cached_property
+    def _broker_uris(self) -> set[str]:
+        """A connection may have failed over to any of those that ``broker_url`` lists."""
+        return {self.broker.as_uri(), *(self.app.connection_for_write(url).as_uri() for url in self.broker.alt)}
+
+    def check_send(self, task: Any, args: Any, kwargs: Any, options: dict[str, Any], pending: int = 0) -> None:
+        """Raises what the send would, and spends the enqueue limit, but stores and announces nothing.
+
+        ``pending`` more tasks, which were checked before and are still to be sent, count toward ``max_backlog``.
+        """
+        if not self.app.conf.task_always_eager:
+            own = {CHECK_ONLY: pending, "headers": dict(options.get("headers") or {})}
+            # Not the task's own apply_async, which may do something that must happen once, such as taking a lock.
+            celery.Task.apply_async(task, args, kwargs, **{**options, **own})
 
     @cached_property
     def backlog_name(self) -> str:
@@ -59,7 +83,7 @@ class Extension:
 
     @cached_property
     def store(self) -> Store:
-        return open_store(self.settings, self.broker)
+        return open_store(self.settings, self.broker, self.app.conf.broker_pool_limit or DEFAULT_POOL_LIMIT)
 
     @cached_property
     def tiers(self) -> Tiers:

@@ -15,7 +15,8 @@ from ..model.errors import ConfigurationError
 from ..model.outcomes import Cancelled, Died, Failed, Outcome, Postponed, Requeued, Returned
 from ..sending.backlog import JOB, Backlog
 from ..sending.publisher import Publisher
-from ..store.backlog import Placement
+from ..store.backlog import Placement, enqueue
+from ..store.connection import ONCE_MORE
 from ..tasks.base import AbortableTask, own_tasks
 from ..worker.adoption import Adoption
 from ..worker.attempts import AttemptHandle
@@ -38,7 +39,15 @@ class BrokerAdoption(Adoption):
                 raise ConfigurationError(f"{name}: in the broker backlog, max_deliveries=1 needs acks_late=False.")
 
     def receive(self, message: Any) -> None:
-        self._offer(message) if JOB in message.headers else self.file_again(message)
+        # A dead letter that has found its way back is new work. Its job has ended.
+        self._offer(message) if JOB in message.headers and "x-death" not in message.headers else self.file_again(
+            message
+        )
+
+    def keep_in_redis(self, message: Any) -> None:
+        """For a message that the broker will not take back. Every worker takes tasks from Redis too."""
+        job, dropped = self.describe(message, in_redis=True), [message.headers[JOB]]
+        enqueue(self.backlog.store, [job], lambda: ONCE_MORE, guarded=False, broker=False, dropped=dropped)
 
     def placed(self, message: Any, placement: Placement | None) -> None:
         message.headers[JOB] = placement and placement.job

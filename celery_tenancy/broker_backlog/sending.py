@@ -7,9 +7,10 @@ from typing import Any
 
 from kombu.exceptions import OperationalError
 
-from ..sending.backlog import JOB, Backlog, Send, job_of, lane_of
+from ..sending.backlog import JOB, Backlog, Send, checked_priority, job_of, lane_of
 from ..store.backlog import Placement, enqueue
 from ..store.connection import ONCE_MORE
+from ..store.messages import as_protocol_2
 from ..tasks.base import AbortableTask
 
 
@@ -19,11 +20,17 @@ class BrokerBacklog(Backlog):
     def prepare(
         self, task: AbortableTask, tenant: str | None, queue: str, routable: bool, body: Any, options: dict[str, Any]
     ) -> Send:
-        lane = lane_of(
-            task._tenancy, body[0], body[1], tenant, tiers=self.tiers, queue=self.queues.base(queue), routable=routable
-        )
-        policy = options["retry_policy"] if options["retry"] else None
-        return Send(job_of(task, options["headers"], *lane), body, options, policy)
+        (args, kwargs, _), headers = as_protocol_2(body, options["headers"])
+        checked_priority(options.get("priority"))
+        base = self.queues.base(queue)
+        lane = lane_of(task._tenancy, args, kwargs, tenant, tiers=self.tiers, queue=base, routable=routable)
+        return Send(job_of(task, headers, *lane), body, options)
+
+    def _address(self, options: dict[str, Any], queue: str, tier: str) -> dict[str, Any]:
+        routed = next(iter(options["declare"] or ()), None)
+        # A tier's own queue takes the place of the one that Celery chose.
+        key = options["routing_key"] if routed is not None and self.queues.base(routed.name) == queue else queue
+        return self.queues.address(self.queues.for_tier(queue, tier), key, routed)
 
     def publish_all(self, sends: list[Send], placements: list[Placement], producer: Any) -> None:
         placements.reverse()
@@ -32,8 +39,7 @@ class BrokerBacklog(Backlog):
                 options = send.publish or {}
                 if send.job:
                     job, queue, tier = placements[-1]
-                    destination = self.queues.declaration(self.queues.for_tier(queue, tier))
-                    options.update(exchange="", routing_key=destination.name, declare=[destination])
+                    options.update(self._address(options, queue, tier))
                     options["headers"][JOB] = job
                 self.publish(send.body, options, producer)
                 if send.job:

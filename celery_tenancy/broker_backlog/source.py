@@ -11,14 +11,15 @@ from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
 
+from celery.worker import state
 from kombu.exceptions import OperationalError
 
 from ..control.results import Revoked
-from ..model.outcomes import Failed
+from ..model.outcomes import Failed, Returned
 from ..model.settings import Settings
-from ..sending.backlog import DEFERRED, JOB, Backlog, timestamp
+from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, timestamp
 from ..store import removal, work
-from ..store.connection import Call
+from ..store.connection import Call, endlessly
 from ..store.work import Grant, Registration
 from ..worker.attempts import Ledger, Page
 from ..worker.dispatcher import Dispatcher
@@ -80,16 +81,32 @@ class BrokerSource:
     def give_back(self) -> None:
         """Returns to the broker every message that has not started."""
         self._sort_arrivals()
-        for delivery in self._holding.drain():
+        for delivery in self._without_tickets(self._holding.drain()):
             self._intake.reject(delivery.message, requeue=True)
+
+    def _without_tickets(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """These are leaving the worker. One whose offer got no reply may have been admitted all the same."""
+        for delivery in deliveries:
+            if delivery.ticket:
+                grant = Grant(
+                    self._worker.id, delivery.message.headers[JOB], delivery.ticket, delivery.queue, "", "", 0
+                )
+                delivery.ticket = None
+                self._ledger.settle(grant, Returned())
+        return deliveries
 
     def return_aborted(self) -> None:
         """For when Redis cannot be told. An aborted task may be acknowledged already, so no lease brings it back."""
         self._ledger.write_off()
-        try:
-            self.flush()
-        except OperationalError as error:
-            logger.error("The broker did not take back the tasks that this worker stopped. %s", error)
+        pauses = endlessly()
+        while True:
+            try:
+                return self.flush()
+            except OperationalError as error:
+                # Only a cold shutdown does not wait.
+                if state.should_terminate is not None:
+                    return logger.error("Neither the broker nor Redis took back the tasks that were stopped. %s", error)
+            time.sleep(next(pauses))
 
     def has_work(self) -> bool:
         return bool(self._arrivals) or any(self._holding.ready.values())
@@ -118,8 +135,15 @@ class BrokerSource:
         return max(min(self._holding.next_at(), self._poll_at if polls else math.inf), self._not_before)
 
     def flush(self) -> None:
-        while self._outbound:
-            self._publish_outbound()
+        try:
+            while self._outbound:
+                self._publish_outbound()
+        except OperationalError:
+            while self._outbound:
+                # The broker itself brings back what was never acknowledged.
+                if self._outbound[0].message.acknowledged:
+                    self.adoption.keep_in_redis(self._outbound[0].message)
+                self._outbound.popleft()
 
     def _weight_of(self, queue: str) -> float:
         tier = self._queues.tier_of_suffix(queue)
@@ -146,7 +170,7 @@ class BrokerSource:
             if self._changed:
                 self._changed = False
                 self._holding.reconsider()
-            self._outbound += self._holding.advance()
+            self._outbound += self._without_tickets(self._holding.advance())
             if free and time.monotonic() >= self._offer_at(free):
                 self._offer(free)
             self._publish_outbound()
@@ -165,6 +189,10 @@ class BrokerSource:
         self._sort_arrivals()
         self._poll_at = 0 if PAGE in got else time.monotonic() + POLL_SECONDS
 
+    def _position(self, queue: str) -> int:
+        base, order = self._queues.base(queue), self._worker.queues
+        return order.index(base) if base in order else len(order)
+
     def _pick(self, free: int) -> list[tuple[Delivery, float]]:
         ready = self._holding.ready
         picked: list[tuple[Delivery, float]] = []
@@ -173,6 +201,9 @@ class BrokerSource:
             if not names:
                 self._shares.forgive()
                 break
+            if self._queues.strict_order:
+                first = min(map(self._position, names))
+                names = [name for name in names if self._position(name) == first]
             delivery = ready[self._shares.next_of(names)].popleft()
             # It keeps its ticket through a failed call, so that a lost reply charges nothing twice.
             delivery.ticket = delivery.ticket or f"b{next(self._tickets)}"
@@ -251,6 +282,8 @@ class BrokerSource:
                 delivery = self._outbound.popleft()
             except IndexError:
                 return
+            if delivery.message.delivery_info.get("redelivered"):
+                delivery.new_headers[REDELIVERED] = True
             try:
                 self.side.publish(delivery.message, delivery.destination or delivery.queue, delivery.new_headers)
             except BaseException:
@@ -260,7 +293,9 @@ class BrokerSource:
 
     def _run(self, delivery: Delivery, grant: Grant, estimate: float) -> None:
         message = delivery.message
-        headers = {name: value for name, value in message.headers.items() if name not in (JOB, DEFERRED)}
+        headers = {name: value for name, value in message.headers.items() if name not in (JOB, DEFERRED, REDELIVERED)}
+        if REDELIVERED in message.headers:
+            message.delivery_info["redelivered"] = True
         headers["eta"] = message.headers.get(DEFERRED, headers.get("eta")) or None
         try:
             request = self._launcher.request(
@@ -281,5 +316,6 @@ class BrokerSource:
         self._launcher.launch(attempt)
 
     def _send_again(self, delivery: Delivery) -> None:
+        delivery.new_headers[REDELIVERED] = True
         self._outbound.append(delivery)
         self._dispatcher.wake()

@@ -8,15 +8,20 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from celery import _state as celery_state
 from celery import canvas
 from celery.app import utils as app_utils
 from kombu.transport.pyamqp import Channel as AmqpChannel
 from kombu.transport.redis import QoS as RedisQoS
 from kombu.transport.virtual import QoS as VirtualQoS
 from kombu.utils.encoding import bytes_to_str
+from kombu.utils.imports import symbol_by_name
 
 #: The class behind ``chain(...)`` and ``a | b``.
 Chain: Any = canvas._chain
+
+#: Where a message of a virtual transport is marked with its queue.
+CAME_FROM = "tenancy_queue"
 
 
 def registered_task(app: Any, name: str) -> Any:
@@ -31,13 +36,50 @@ def configuration_keys(app: Any) -> tuple[str, list[tuple[str, Any]]]:
     return conf.prefix or "", [(key, mapping) for mapping in conf.maps for key in list(mapping) if isinstance(key, str)]
 
 
-def redis_pool(connection: Any) -> Any:
-    """The pool that kombu would use, with its TLS, Sentinel and credential options, made without connecting."""
+def _unconnected_channel(connection: Any) -> Any:
     channel = object.__new__(connection.transport.Channel)
     channel.connection = connection.transport
     for option in set(channel.from_transport_options) & set(connection.transport_options):
         setattr(channel, option, connection.transport_options[option])
-    return channel._get_pool()
+    return channel
+
+
+def redis_pool(connection: Any) -> Any:
+    """The pool that kombu would use, with its TLS, Sentinel and credential options, made without connecting."""
+    return _unconnected_channel(connection)._get_pool()
+
+
+def redis_options(connection: Any) -> dict[str, Any]:
+    """What kombu would make its pool from."""
+    return dict(_unconnected_channel(connection)._connparams())
+
+
+def all_apps() -> list[Any]:
+    return list(celery_state._get_active_apps())  # type: ignore[attr-defined]
+
+
+def has_selection(queues: Any) -> bool:
+    """Whether ``-Q`` chose among an app's queues."""
+    return queues._consume_from is not None
+
+
+def queue_of(consumer: Any, message: Any) -> str | None:
+    """The queue that a message came from, if the transport tells."""
+    tag = (message.delivery_info or {}).get("consumer_tag")
+    tagged = (name for name, active in consumer._active_tags.items() if active == tag)
+    return getattr(message, "_raw", {}).get(CAME_FROM) if tag is None else next(tagged, None)
+
+
+def sqs_name(transport_options: dict[str, Any], queue: str) -> str:
+    """What kombu calls the queue on SQS, worked out without connecting."""
+    channel = object.__new__(symbol_by_name("kombu.transport.SQS:Channel"))
+    channel.queue_name_prefix = transport_options.get("queue_name_prefix", "")
+    return str(channel.canonical_queue_name(queue))
+
+
+def sqs_has(channel: Any, queue: str) -> bool:
+    """Whether the queue was there when the channel opened."""
+    return channel.canonical_queue_name(queue) in channel._queue_cache
 
 
 def socket_of(redis_connection: Any) -> int:

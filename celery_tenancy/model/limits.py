@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import json
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
+from email.utils import parsedate_to_datetime
 from numbers import Real
 from typing import Any
+
+from celery.utils.time import maybe_make_aware
 
 from .errors import ConfigurationError, Interruption, InvalidTask
 from .rates import Rate, RateText, parse_rate
 from .tenants import is_encodable, key_text
-from .text import Duration, brief, number, seconds, whole_number
+from .text import Duration, brief, duration_of, number, seconds, whole_number
 
 Source = str | Callable[..., Any]
 
@@ -103,11 +108,29 @@ class ConcurrencyLimit(Limit):
         self.allowance = whole_number("ConcurrencyLimit", limit)
 
 
-class RetryAfter(Interruption):
-    """Raise it to wait without spending a retry. With ``limit``, the limit's whole group waits."""
+def _seconds_until(when: object) -> float | None:
+    if isinstance(when, bytes):
+        when = when.decode("latin-1")
+    if (duration := duration_of(when)) is not None:
+        return duration
+    if isinstance(when, str):
+        try:
+            when = parsedate_to_datetime(when)
+        except (ValueError, OverflowError):
+            return None
+    # Without a zone it is UTC, in HTTP and for Celery's eta alike.
+    return maybe_make_aware(when).timestamp() - time.time() if isinstance(when, datetime) else None
 
-    def __init__(self, countdown: Duration | str, limit: Limit | str | None = None) -> None:
-        self.countdown = seconds("RetryAfter", countdown)
+
+class RetryAfter(Interruption):
+    """Raise it to wait without spending a retry. With ``limit``, the limit's whole group waits.
+
+    ``countdown`` is a duration, a ``datetime``, or the value of a ``Retry-After`` header. A time gone by means now.
+    """
+
+    def __init__(self, countdown: Duration | datetime | bytes, limit: Limit | str | None = None) -> None:
+        wait = _seconds_until(countdown)
+        self.countdown = seconds("RetryAfter", countdown if wait is None else max(wait, 0.0))
         self.limit = limit
         super().__init__(self.countdown)
 

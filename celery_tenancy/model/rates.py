@@ -8,27 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .errors import ConfigurationError
-from .text import LONGEST_DURATION, brief, choose, number
+from .text import LONGEST_DURATION, NUMBER, UNITS, brief, choose, number
 
 RateText = str | float | Sequence[str | float]
 
 ALGORITHMS = ("sliding", "fixed", "smooth")
 MOST_WINDOWS = 16
 
-_UNITS = {
-    name: length
-    for length, names in {
-        0.001: "ms millisecond milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-        604800: "w week weeks",
-    }.items()
-    for name in names.split()
-}
-_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
-_RATE = re.compile(rf"({_NUMBER})(?:\s*(?:/|per)\s*({_NUMBER})?\s*([a-z]+))?")
+_RATE = re.compile(rf"({NUMBER})(?:\s*(?:/|per)\s*({NUMBER})?\s*([a-z]+))?")
 
 
 @dataclass(frozen=True)
@@ -38,7 +25,7 @@ class Window:
 
     def __str__(self) -> str:
         for unit in "dhms":
-            count = self.seconds / _UNITS[unit]
+            count = self.seconds / UNITS[unit]
             if count.is_integer():
                 return f"{self.limit}/{int(count) if count > 1 else ''}{unit}"
         return f"{self.limit}/{self.seconds:g}s"
@@ -63,11 +50,11 @@ class Rate:
 def _parse_window(what: str, text: object) -> Window:
     found = _RATE.fullmatch(str(text).strip().lower()) if len(str(text)) < 100 else None
     # A number is per second, as in Celery. Text without a unit has more likely lost one.
-    if not found or (found[3] not in _UNITS and (found[3] or isinstance(text, str))):
+    if not found or (found[3] not in UNITS and (found[3] or isinstance(text, str))):
         raise ConfigurationError(
             f"{what}: {brief(text)} is not a rate. Write one like '10/s', '100/5m' or '1000 per day'."
         )
-    amount, length = float(found[1]), float(found[2] or 1) * _UNITS[found[3] or "s"]
+    amount, length = float(found[1]), float(found[2] or 1) * UNITS[found[3] or "s"]
     if not (0 < amount <= 1e15 and length > 0):
         raise ConfigurationError(f"{what}: {brief(text)} must allow more than nothing, and at most 1e15, in some time.")
     # Only whole tasks start, so 0.5/s is one in two seconds.
@@ -79,7 +66,8 @@ def _parse_window(what: str, text: object) -> Window:
 
 
 def parse_rate(what: str, value: object, algorithm: str = "sliding", burst: float | None = None) -> Rate:
-    texts = list(value) if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    given = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    texts = [text for each in given for text in (each.split(",") if isinstance(each, str) else [each])]
     if not 1 <= len(texts) <= MOST_WINDOWS:
         raise ConfigurationError(f"{what} needs from 1 to {MOST_WINDOWS} rates, not {len(texts)}.")
     algorithm = choose(f"{what}: algorithm", algorithm, ALGORITHMS)
@@ -95,12 +83,4 @@ def parse_celery_rate(what: str, value: object) -> Rate | None:
     """Celery's own ``rate_limit``: evenly spaced, and off when it is zero."""
     if not value or re.fullmatch(r"\s*[0.]+\s*(/.*)?", str(value)):
         return None
-    return parse_rate(what, f"{value}/s" if re.fullmatch(_NUMBER, str(value)) else value, "smooth")
-
-
-def parse_duration(what: str, text: str) -> float:
-    """Seconds, from a number and the same units that rates have."""
-    found = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", text.strip().lower())
-    if not found or (found[2] or "s") not in _UNITS:
-        raise ConfigurationError(f"{what} must be a time such as 90, 30s, 5m, 2h or 1d, not {brief(text)}.")
-    return float(found[1]) * _UNITS[found[2] or "s"]
+    return parse_rate(what, f"{value}/s" if re.fullmatch(NUMBER, str(value)) else value, "smooth")

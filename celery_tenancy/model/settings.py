@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -47,6 +48,8 @@ class Settings:
     tiers: Mapping[str, Tier] = field(default_factory=dict)
     default_tier: str | None = None
     tier_resolver: Callable[[str], object] | None = None
+    #: A function or its import path, which is imported only once Django has loaded its models.
+    request_tenant: Callable[[Any], object] | str | None = None
     scheduling: str = WEIGHTED
     queues: Mapping[str, QueueRules] = field(default_factory=dict)
     backlog: str | None = None
@@ -76,16 +79,26 @@ def key_prefix(what: str, value: object) -> str:
     return name
 
 
+def _is_unset(value: object) -> bool:
+    """An environment variable that is empty reads as ""."""
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def _mapping(what: str, value: object) -> Mapping[Any, Any]:
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise ConfigurationError(f"{what} is text that is not JSON: {error}") from None
     if not isinstance(value, Mapping):
         raise ConfigurationError(f"{what} must be a dict, not a {type(value).__name__}.")
     return value
 
 
 def _redis_url(what: str, value: object) -> str:
-    scheme, _, rest = str(value).strip().partition("://")
+    scheme, separator, rest = str(value).strip().partition("://")
     schemes = ("redis", "rediss", "unix", "redis+socket", "sentinel")
-    if scheme.lower() not in schemes or not rest:
+    if scheme.lower() not in schemes or not separator:
         raise ConfigurationError(f"{what} must be a URL that starts with one of {', '.join(schemes)}, then ://.")
     return f"{scheme.lower()}://{rest}"
 
@@ -100,14 +113,20 @@ def _resolver(what: str, value: Any) -> Any:
     return resolver
 
 
+def _function_or_path(what: str, value: object) -> object:
+    if not (isinstance(value, str) or callable(value)):
+        raise ConfigurationError(f"{what} must be a function or its import path, not {brief(value)}.")
+    return value.strip() if isinstance(value, str) else value
+
+
 def parse_fields(what: str, values: object, parsers: Mapping[str, Parser], joiner: str = ": ") -> dict[str, Any]:
-    """Each field under its right name. A field of None stays None."""
+    """Each field under its right name. One that is None or empty is None."""
     parsed: dict[str, Any] = {}
     for key, value in _mapping(what, values).items():
         name = choose(what, key, parsers)
         if name in parsed:
             raise ConfigurationError(f"{what}: {name} is given twice.")
-        parsed[name] = None if value is None else parsers[name](f"{what}{joiner}{name}", value)
+        parsed[name] = None if _is_unset(value) else parsers[name](f"{what}{joiner}{name}", value)
     return parsed
 
 
@@ -115,7 +134,7 @@ def _table(make: Callable[..., T], parsers: Mapping[str, Parser], what: str, val
     table: dict[str, T] = {}
     for key, values in _mapping(what, value).items():
         name = _name(f"A key of {what}", key)
-        fields = parse_fields(f"{what}[{name!r}]", {} if values is None else values, parsers)
+        fields = parse_fields(f"{what}[{name!r}]", {} if _is_unset(values) else values, parsers)
         table[name] = make(name, **{key: value for key, value in fields.items() if value is not None})
     return table
 
@@ -145,6 +164,7 @@ _SETTINGS: Mapping[str, Parser] = {
     "tenancy_tiers": _tiers,
     "tenancy_default_tier": _name,
     "tenancy_tier_resolver": _resolver,
+    "tenancy_request_tenant": _function_or_path,
     "tenancy_scheduling": partial(choose, choices=SCHEDULING),
     "tenancy_queues": partial(_table, QueueRules, _QUEUE_FIELDS),
     "tenancy_backlog": partial(choose, choices=("redis", "broker")),
@@ -187,7 +207,7 @@ def parse_settings(given: Iterable[tuple[str, Any]]) -> Settings:
     parsed = {
         name.removeprefix("tenancy_"): _SETTINGS[name](name, value)
         for name, value in values.items()
-        if value is not None
+        if not _is_unset(value)
     }
     tiers: Mapping[str, Tier] = parsed.get("tiers", {})
     if "default_tier" in parsed:

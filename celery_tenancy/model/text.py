@@ -11,9 +11,25 @@ from datetime import timedelta
 
 from .errors import ConfigurationError
 
-Duration = float | timedelta
+Duration = float | timedelta | str
 
 LONGEST_DURATION = timedelta(days=3660).total_seconds()
+
+#: The seconds in each unit of time.
+UNITS = {
+    name: length
+    for length, names in {
+        0.001: "ms millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for name in names.split()
+}
+NUMBER = r"\d+(?:\.\d*)?|\.\d+"
+_AMOUNT = re.compile(rf"({NUMBER})\s*([a-z]+)\s*")
 
 
 def plain(word: object) -> str:
@@ -68,9 +84,27 @@ def whole_number(what: str, value: object, least: int = 1) -> int:
     return int(result)
 
 
+def duration_of(value: object) -> float | None:
+    """The seconds in a number, a timedelta, or text such as "90", "30s" or "1h 30m". None for anything else."""
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, str) and len(value) < 100 and not _AMOUNT.sub("", text := value.strip().lower()):
+        amounts = _AMOUNT.findall(text)
+        if amounts and all(unit in UNITS for _, unit in amounts):
+            return sum(float(amount) * UNITS[unit] for amount, unit in amounts)
+    try:
+        return None if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 def seconds(what: str, value: object, least: float = 0) -> float:
-    amount = value.total_seconds() if isinstance(value, timedelta) else value
-    return number(f"{what} (seconds, or a timedelta)", amount, least, LONGEST_DURATION)
+    amount = duration_of(value)
+    if amount is None or not least <= amount <= LONGEST_DURATION:
+        raise ConfigurationError(
+            f"{what} must be a time such as 90, 30s, 5m, 2h or 1d, from {least:g} s to 10 years, not {brief(value)}."
+        )
+    return amount
 
 
 def flag(what: str, value: object) -> bool:

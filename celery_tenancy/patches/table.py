@@ -13,19 +13,24 @@ from typing import Any, NamedTuple
 
 import celery
 from celery import signals
+from celery.app import trace
+from celery.app.amqp import AMQP
 from celery.app.control import Control
 from celery.backends.base import Backend
 from celery.bin.purge import purge as purge_command
 from celery.bin.worker import worker as worker_command
+from celery.worker.consumer import consumer as consumer_module
 from celery.worker.control import Panel
 from celery.worker.worker import WorkController
 from kombu.utils import functional
 
+from ..app import pickling
 from ..compat import private
 from ..sending import canvas, capture
 from ..slots.beat import drive_slot_processors
+from ..tasks import declarations
 from ..tasks.abort_channel import prepare_child
-from . import command_line, remote_control, worker
+from . import command_line, remote_control, tracing, transport, worker
 
 
 class Moment(Enum):
@@ -44,11 +49,19 @@ class Patch(NamedTuple):
     #: Takes the original, then the consumer unless the moment is IMPORT, then the original's arguments.
     wrapper: Callable[..., Any]
     applies: Callable[[Any], bool] = lambda consumer: True
+    #: The wrapper takes the original alone and returns its replacement, which spares a hot path one call.
+    is_decorator: bool = False
 
 
 IMPORT, BOOT, CONNECT = Moment
 PATCHES = (
-    Patch(IMPORT, celery.Celery, "send_task", capture.send_task),
+    Patch(IMPORT, celery.Celery, "send_task", capture.around_send_task, is_decorator=True),
+    Patch(IMPORT, celery.Celery, "_task_from_fun", declarations.checked),
+    Patch(IMPORT, celery.Celery, "register_task", declarations.checked),
+    Patch(IMPORT, celery.Celery, "__reduce_keys__", pickling.reduce_keys),
+    Patch(IMPORT, trace, "build_tracer", tracing.build_tracer),
+    Patch(IMPORT, consumer_module, "build_tracer", tracing.build_tracer),
+    Patch(IMPORT, AMQP, "_create_task_sender", capture.create_task_sender),
     Patch(IMPORT, private.Chain, "run", canvas.chain_run),
     Patch(IMPORT, private.Chain, "set", canvas.set_options),
     Patch(IMPORT, celery.group, "apply_async", canvas.apply_async),
@@ -74,19 +87,21 @@ PATCHES = (
     Patch(CONNECT, "pool", "flush", worker.flush_pool, worker.has_async_children),
     Patch(CONNECT, "pool._pool", "_event_process_exit", worker.on_child_exit, worker.has_async_children),
     Patch(CONNECT, "task_consumer.channel.qos", "can_consume", worker.can_consume, worker.disables_prefetch),
+    Patch(CONNECT, "connection.transport", "_deliver", transport.deliver, transport.is_virtual),
     Patch(CONNECT, "connection", "drain_events", worker.drain_tasks, worker.blocks_on_redis),
     Patch(CONNECT, "event_dispatcher.connection", "drain_events", worker.drain_events, worker.blocks_on_events),
 )
 
 
-def _wrapped(original: Any, wrapper: Callable[..., Any], *context: Any) -> Any:
+def _wrapped(original: Any, patch: Patch, *context: Any) -> Any:
+    wrapper = patch.wrapper
     if getattr(original, "tenancy_wrapper", None) is wrapper:
         return original
 
-    @wraps(original)
-    def wrapped(*args: Any, **options: Any) -> Any:
+    def passing_on(*args: Any, **options: Any) -> Any:
         return wrapper(original, *context, *args, **options)
 
+    wrapped = wraps(original)(wrapper(original) if patch.is_decorator else passing_on)
     vars(wrapped)["tenancy_wrapper"] = wrapper
     return wrapped
 
@@ -98,9 +113,9 @@ def apply(moment: Moment, *consumer: Any) -> None:
             if isinstance(owner, str):
                 owner = attrgetter(owner)(*consumer) if owner else consumer[0]
             if isinstance(owner, MutableMapping):
-                owner[patch.name] = _wrapped(owner[patch.name], patch.wrapper)
+                owner[patch.name] = _wrapped(owner[patch.name], patch)
             else:
-                setattr(owner, patch.name, _wrapped(getattr(owner, patch.name), patch.wrapper, *consumer))
+                setattr(owner, patch.name, _wrapped(getattr(owner, patch.name), patch, *consumer))
 
 
 def install() -> None:

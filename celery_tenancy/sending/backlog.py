@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,21 +20,21 @@ from ..compat import private
 from ..model.errors import EnqueueRefused, InvalidTask
 from ..model.plans import Plan
 from ..model.tenants import is_encodable
-from ..model.text import brief
-from ..store.backlog import Job, LaneSpec, Placement, enqueue, stamp_mark
+from ..model.text import brief, flag
+from ..store import bodies
+from ..store.backlog import JOB_OVERHEAD, Job, LaneSpec, Placement, check_guards, enqueue, stamp_mark
 from ..store.connection import ONCE_MORE, Store, endlessly, insist
-from ..store.messages import Envelope
+from ..store.messages import Envelope, as_protocol_2
 from ..tasks.attempt import current_attempt, is_concluding
 from ..tasks.base import AbortableTask
 
 #: The header that ties a message in the broker to its job.
 JOB = "tenancy_job"
-#: The header for a priority, since kombu stamps a missing one as 0, which is the highest.
-PRIORITY = "tenancy_priority"
 #: The header of a message that a limit sent back. It holds the eta that the sender gave, or "".
 DEFERRED = "tenancy_deferred"
+#: The header of a task that may have run before. The broker takes a message that is published again for a new one.
+REDELIVERED = "tenancy_redelivered"
 
-DEFAULT_PRIORITY, LOWEST_PRIORITY = 5, 9
 LONGEST_TASK_ID = 1024
 _NOT_PROPERTIES = frozenset(
     {"exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers", "timeout"}
@@ -55,23 +55,19 @@ def timestamp(what: str, moment: Any) -> float | None:
 
 
 def checked_priority(priority: Any) -> int:
-    if priority is None:
-        return DEFAULT_PRIORITY
-    if str(priority) not in [str(each) for each in range(LOWEST_PRIORITY + 1)]:
-        raise InvalidTask(
-            f"priority must be a whole number from 0 (first) to {LOWEST_PRIORITY}, not {brief(priority)}."
-        )
-    return int(priority)
+    try:
+        return int(priority or 0)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidTask(f"priority must be a whole number, not {brief(priority)}.") from None
 
 
 def rank_of(app: Any, priority: Any, queue: str | None = None) -> int:
     """The lane's priority for a message's. One that is no number counts as none, as it does for kombu."""
     queues = extension_of(app).queues
     try:
-        number = int(priority or 0)
-    except (TypeError, ValueError, OverflowError):
-        number = 0
-    return queues.rank(number, queue or queues.default)
+        return queues.rank(checked_priority(priority), queue or queues.default)
+    except InvalidTask:
+        return 0
 
 
 def stamp_marks(stamps: Mapping[str, Any]) -> list[str]:
@@ -87,7 +83,7 @@ def lane_of(
     tiers: Tiers | None,
     queue: str,
     routable: bool = False,
-    priority: int = DEFAULT_PRIORITY,
+    priority: int = 0,
 ) -> tuple[LaneSpec, list[float]]:
     """The lane of one call, and its costs."""
     groups = plan.groups(args, kwargs, tenant) if plan.grouped else False
@@ -123,6 +119,10 @@ class Send:
     body: Any = None
     publish: dict[str, Any] | None = None
     retry_policy: dict[str, Any] | None = None
+    #: What the guards have yet to allow: the job, or an outline of the one that a worker will make.
+    check: Job | None = None
+    #: The guards allowed it before it had a message, so nothing has yet seen that Redis has room for that.
+    needs_room: bool = False
 
 
 def _pauses(policy: dict[str, Any] | None) -> Iterator[float]:
@@ -145,11 +145,30 @@ class Backlog:
     def __init__(self, app: Any, store: Store, tiers: Tiers, queues: Queues) -> None:
         self.app, self.store, self.tiers, self.queues = app, store, tiers, queues
 
+    def is_guarded(self, guard: Any) -> bool:
+        """``guard`` is the call's option. What a running task sends was accepted along with that task."""
+        if on_behalf_of_task.get() or is_concluding():
+            return False
+        if guard is not None:
+            return guard if isinstance(guard, bool) else flag("guard", guard)
+        running = self.app.current_worker_task
+        return running is None or bool(running.request.is_eager)
+
+    def outline(
+        self, task: AbortableTask, args: Any, kwargs: Any, tenant: str | None, queue: str, routable: bool
+    ) -> Job:
+        """As much of a call's job as the guards need."""
+        queue = self.queues.base(queue) if self.in_broker else queue
+        lane = lane_of(task._tenancy, args, kwargs, tenant, tiers=self.tiers, queue=queue, routable=routable)
+        return job_of(task, {"id": ""}, *lane)
+
     def prepare(
         self, task: AbortableTask, tenant: str | None, queue: str, routable: bool, body: Any, options: dict[str, Any]
     ) -> Send:
         """Takes the arguments of a ``Producer.publish`` that Celery meant to make."""
-        headers, priority = options["headers"], checked_priority(options.get("priority"))
+        body, headers = as_protocol_2(body, options["headers"])
+        given = options.get("priority")
+        priority = self.queues.rank(checked_priority(given), queue) if given else 0
         lane = lane_of(
             task._tenancy, body[0], body[1], tenant, tiers=self.tiers, queue=queue, routable=routable, priority=priority
         )
@@ -160,16 +179,26 @@ class Backlog:
             data, headers["compression"] = compression.compress(data, options["compression"])
         properties = {key: value for key, value in options.items() if value is not None and key not in _NOT_PROPERTIES}
         job.message = Envelope(headers, properties, content_type, encoding, data).pack()
-        return Send(job, retry_policy=options["retry_policy"] if options["retry"] else None)
+        return Send(job)
+
+    def check(self, jobs: list[Job], retry_policy: dict[str, Any] | None, pending: int = 0) -> None:
+        """Asks the guards, and spends the enqueue limit, without storing the jobs."""
+        self._ask(check_guards, jobs, retry_policy, pending=pending)
 
     def deliver(self, sends: list[Send], producer: Any = None, *, accepted: bool = False) -> None:
         """Nothing is published unless every job is accepted."""
-        jobs = [send.job for send in sends if send.job]
+        jobs, policy = [send.job for send in sends if send.job], sends[0].retry_policy
+        checks = [] if accepted else [send.check for send in sends if send.check]
+        in_one_step = bool(checks) and all(send.check is send.job for send in sends)
+        if checks and not in_one_step:
+            self.check(checks, policy)
+        if not accepted and any(send.needs_room for send in sends):
+            bodies.check_room(self.store, sum(len(job.message) + JOB_OVERHEAD for job in jobs))
         attempt = current_attempt.get()
         if attempt and attempt.grant and attempt.handing_over == "retried":
             for job in jobs:
                 job.follows = attempt.grant.job
-        placements = self._store(jobs, sends[0].retry_policy, not accepted and self._is_new_work()) if jobs else []
+        placements = self._ask(enqueue, jobs, policy, guarded=in_one_step, broker=self.in_broker) if jobs else []
         self.publish_all(sends, placements, producer)
         if attempt and attempt.handing_over:
             attempt.successor = attempt.handing_over
@@ -186,17 +215,12 @@ class Backlog:
 
         insist(publish) if is_concluding() else publish()
 
-    def _is_new_work(self) -> bool:
-        """What a running task sends was accepted along with that task."""
-        running = self.app.current_worker_task
-        return not on_behalf_of_task.get() and (running is None or running.request.is_eager)
-
-    def _store(self, jobs: list[Job], retry_policy: dict[str, Any] | None, guarded: bool) -> list[Placement]:
+    def _ask(self, call: Callable[..., Any], jobs: list[Job], retry_policy: dict[str, Any] | None, **how: int) -> Any:
         def patience() -> Iterable[float]:
             return endlessly() if is_concluding() else _pauses(retry_policy)
 
         try:
-            return enqueue(self.store, jobs, patience, guarded=guarded, broker=self.in_broker)
+            return call(self.store, jobs, patience, **how)
         except EnqueueRefused as refusal:
             task = private.registered_task(self.app, jobs[0].lane.task)
             signals.enqueue_refused.send(sender=task, tenant=refusal.tenant, exception=refusal)

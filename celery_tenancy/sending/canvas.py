@@ -10,7 +10,7 @@ from typing import Any
 from celery import group
 from celery import signature as make_signature
 
-from ..app.extension import extension_of
+from ..app.extension import GUARD, extension_of
 from ..model.tenants import INHERITED, TENANT, ambient_tenant, inherited_tenant, tenant_id
 from .batches import batched
 
@@ -38,7 +38,13 @@ def _whole(canvas: Any, options: dict[str, Any]) -> contextlib.AbstractContextMa
     # Finding the app already draws on the canvas's generator.
     since, extension = time.monotonic(), extension_of(canvas.app)
     is_ours = extension.in_use and not extension.app.conf.task_always_eager and extension.is_own_broker(options)
-    return batched(since, not extension.settings.has_send_guards) if is_ours else contextlib.nullcontext()
+    if not is_ours:
+        return contextlib.nullcontext()
+    guard = options.pop(GUARD, canvas.options.get(GUARD))
+    if GUARD in canvas.options:
+        # Celery would pass it on to a chord's callback, which is accepted along with the members.
+        options[GUARD] = None
+    return batched(since, not extension.settings.has_send_guards, guard)
 
 
 def _owned_by(signature: Any, tenant: str) -> Any:

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from contextvars import copy_context
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
+from celery import signals
+from kombu import serialization
 from kombu.common import Broadcast
 
-from ..app.extension import Extension, extension_of
+from ..app.bindings import destination
+from ..app.extension import CHECK_ONLY, GUARD, Extension, extension_of
 from ..compat import private
-from ..model.tenants import INHERITED, TENANT, ambient_tenant, key_text
-from ..model.text import whole_number
+from ..model.errors import EnqueueRefused
+from ..model.tenants import INHERITED, TENANT, ambient_tenant, key_text, tenant_id
+from ..model.text import duration_of, seconds, whole_number
+from ..store.backlog import Job
+from ..store.messages import as_protocol_2
 from ..tasks.attempt import is_concluding
 from ..tasks.base import MAX_RETRIES, AbortableTask
-from .backlog import DEFERRED, JOB, PRIORITY, Backlog, Send
+from .backlog import DEFERRED, JOB, Backlog, Send, checked_priority
 from .batches import current_batch
 from .naming import assign_tenant
 
@@ -35,44 +44,120 @@ def _is_simple(value: object) -> bool:
     return value is None or type(value) is bool or (type(value) is int and value.bit_length() < 64)
 
 
+def _read_durations(options: dict[str, Any]) -> None:
+    countdown, expires = options.get("countdown"), options.get("expires")
+    if isinstance(countdown, (str, timedelta)):
+        options["countdown"] = seconds("countdown", countdown)
+    # Other text is a date, which Celery reads.
+    if isinstance(expires, (str, timedelta)) and (lifetime := duration_of(expires)) is not None:
+        options["expires"] = lifetime
+
+
+def _goes_by_name(queue: Any, route: dict[str, Any], *, is_retry: bool) -> bool:
+    """Celery passes over a direct exchange. A retry stays in its queue too, whatever else shares that queue's key."""
+    if queue is None or isinstance(queue, Broadcast):
+        return False
+    exchange, key = route.get("exchange"), route.get("routing_key")
+    if (route.get("exchange_type") or getattr(queue.exchange, "type", "direct")) == "direct":
+        return not (exchange and key)
+    return is_retry and not (exchange or key)
+
+
+def _has_listeners() -> bool:
+    return any(each.receivers for each in (signals.before_task_publish, signals.after_task_publish, signals.task_sent))
+
+
 class Capture:
     """Stands in for Celery's router and producer during one ``send_task``.
 
     Everything else about the send stays Celery's: signals, events, and the result backend's set-up.
     """
 
-    def __init__(self, extension: Extension, task: AbortableTask | None, tenant: str | None, options: dict[str, Any]):
+    _acquired: contextlib.ExitStack | None = None
+    #: Where Celery's route ends. Unless that is ``_is_sure``, the broker routes the message and a worker adopts it.
+    _queue = ""
+    _is_sure = _routable = False
+    #: Whether the guards have allowed the call for ``_tenant`` already.
+    _checked = False
+
+    def __init__(
+        self, extension: Extension, task: AbortableTask | None, tenant: str | None, guard: Any, options: dict[str, Any]
+    ):
         self._extension, self._task, self._tenant = extension, task, tenant
+        self._backlog: Backlog = extension.backlog
+        self._batch = current_batch.get()
+        self._guarded = task is not None and self._backlog.is_guarded(
+            self._batch.guard if guard is None and self._batch else guard
+        )
+        self._is_retry = bool(options.get("retries"))
         self._router = options.get("router") or extension.app.amqp.router
         self._producer = options.pop("producer", None) or options.pop("publisher", None)
         if options.get("connection"):
             self._producer = extension.app.amqp.Producer(options.pop("connection"), auto_declare=False)
-        self._acquired: contextlib.ExitStack | None = None
-        self._queue: Any = None
-        self._routable = False
         self.connection = extension.broker
 
     def route(self, options: dict[str, Any], name: str, *call: Any) -> Any:
+        router, default = self._router, self._extension.queues.default
         unrouted = not options.get("queue")
-        if unrouted and not self._router.routes:
+        if unrouted and not router.routes:
             route = {key: value for key, value in options.items() if value is not None}
-            route["queue"] = self._router.queues[self._extension.queues.default]
+            route["queue"] = router.queues[default]
         else:
-            route = self._router.route(options, name, *call)
-        queue = route.get("queue")
-        key = route.get("routing_key")
-        if (
-            queue is None
-            or isinstance(queue, Broadcast)
-            or (route.get("exchange") and key and key != queue.routing_key)
-        ):
-            # Only the broker knows where this goes. Whichever worker gets it adopts it.
-            return route
-        self._queue = queue
-        if self._task and unrouted and queue.name == self._extension.queues.default:
-            named = self._router.routes and self._router.lookup_route(name, *call[:2], options, *call[2:])
-            self._routable = not (named and (isinstance(named, str) or named.get("queue")))
+            route = router.route(options, name, *call)
+        if self._task:
+            queue: Any = route.get("queue")
+            if queue is None and route.get("exchange") is None:
+                queue = router.queues[default]
+            if _goes_by_name(queue, route, is_retry=self._is_retry):
+                self._queue, self._is_sure = queue.name, True
+            else:
+                self._queue, self._is_sure = destination(router.queues, queue, route)
+            if unrouted and self._queue == default:
+                named = router.routes and router.lookup_route(name, *call[:2], options, *call[2:])
+                self._routable = not (named and (isinstance(named, str) or named.get("queue")))
         return route
+
+    def _check_of(self, args: Any, kwargs: Any) -> Job | None:
+        if not (self._task and self._guarded):
+            return None
+        return self._backlog.outline(self._task, args, kwargs, self._tenant, self._queue, self._routable)
+
+    def check_only(self, name: str, args: Any, kwargs: Any, options: dict[str, Any], pending: int) -> None:
+        route = self.route(options, name, args, kwargs, self._task)
+        if self._task:
+            checked_priority(route.get("priority"))
+            serialization.dumps((args, kwargs), route.get("serializer") or self._extension.app.conf.task_serializer)
+            check = self._backlog.outline(self._task, args, kwargs, self._tenant, self._queue, self._routable)
+            if self._guarded:
+                self._backlog.check([check], None, pending)
+
+    def send(self, sender: Callable[..., Any], name: str, message: Any, options: dict[str, Any]) -> None:
+        """Goes around Celery's ``send_task_message``, whose signals must not tell of a task that is then refused."""
+        batch = self._batch
+        if batch and _has_listeners():
+            context = copy_context()
+            context.run(current_batch.set, None)
+            check, self._checked = self._check_of(*as_protocol_2(message.body, None)[0][:2]), True
+            batch.postpone(self._backlog, check, partial(context.run, sender, self, name, message, **options))
+        else:
+            try:
+                if self._guarded and signals.before_task_publish.receivers:
+                    self._check_first(message, options)
+                sender(self, name, message, **options)
+            except EnqueueRefused:
+                # The result backend has begun to listen for it.
+                app = self._extension.app
+                app.backend.remove_pending_result(app.AsyncResult(message.headers.get("id") or message.body["id"]))
+                raise
+        if batch:
+            batch.member_made(self._producer)
+
+    def _check_first(self, message: Any, options: dict[str, Any]) -> None:
+        conf, check = self._extension.app.conf, self._check_of(*as_protocol_2(message.body, None)[0][:2])
+        retries = conf.task_publish_retry if options.get("retry") is None else options["retry"]
+        policy = {**conf.task_publish_retry_policy, **(options.get("retry_policy") or {})} if retries else None
+        self._backlog.check([check] if check else [], policy)
+        self._checked = True
 
     @property
     def channel(self) -> Any:
@@ -90,52 +175,85 @@ class Capture:
             self._acquired.close()
 
     def publish(self, body: Any, **options: Any) -> None:
-        backlog: Backlog = self._extension.backlog
-        if self._task and self._queue and "task" in (options.get("headers") or ()):
-            send = backlog.prepare(self._task, self._tenant, self._queue.name, self._routable, body, options)
+        # The task-sent event comes here too.
+        is_task = not isinstance(body, dict) or "task" in body
+        if self._task and not is_task:
+            body.setdefault(TENANT, str(self._tenant) if self._tenant else None)
+        send = self._prepare(self._task, body, options) if self._task and is_task else Send(None, body, options)
+        if self._batch:
+            self._batch.add(self._backlog, send)
+        else:
+            self._backlog.deliver([send], self._producer)
+
+    def _prepare(self, task: AbortableTask, body: Any, options: dict[str, Any]) -> Send:
+        if signals.before_task_publish.receivers:
+            self._heed_receivers(task, body, options["headers"])
+        if self._is_sure:
+            send = self._backlog.prepare(task, self._tenant, self._queue, self._routable, body, options)
         else:
             send = Send(None, body, options)
-        batch = current_batch.get()
-        if batch:
-            batch.add(backlog, send)
-        else:
-            backlog.deliver([send], self._producer)
+        if self._guarded and not self._checked:
+            send.check = send.job or self._check_of(*as_protocol_2(body, None)[0][:2])
+        send.needs_room = self._guarded and self._checked
+        send.retry_policy = options["retry_policy"] if options["retry"] else None
+        return send
+
+    def _heed_receivers(self, task: AbortableTask, body: Any, headers: dict[str, Any]) -> None:
+        """A receiver of ``before_task_publish`` may have named the tenant, or changed the argument that does."""
+        (args, kwargs, _), named = as_protocol_2(body, None)[0], headers.get(TENANT)
+        given = self._tenant if named is None else tenant_id(named, "The tenant header")
+        tenant = task._tenancy.tenant(args, kwargs, None, given)
+        if tenant != self._tenant:
+            self._tenant, self._checked = tenant, False
+        if tenant:
+            headers[TENANT] = str(tenant)
+            if isinstance(headers.get("headers"), dict):
+                headers["headers"] = {**headers["headers"], TENANT: str(tenant)}
 
 
-def send_task(
-    original: Callable[..., Any],
-    app: Any,
-    /,
-    name: str,
-    args: Any = None,
-    kwargs: Any = None,
-    *rest: Any,
-    **options: Any,
-) -> Any:
-    options.update(zip(_POSITIONAL, rest, strict=False))
-    extension = extension_of(app)
-    if not app.finalized and app.autofinalize and extension.in_use:
-        app.finalize()
-    if not (extension.in_use or ambient_tenant.get() or options.get(INHERITED) or key_text(options.get(TENANT))):
-        return original(app, name, args, kwargs, **options)
-    task = options.get("task_type") or private.registered_task(app, name)
-    ours = isinstance(task, AbortableTask)
-    if ours and options.get("headers"):
-        options["headers"] = {key: value for key, value in options["headers"].items() if key not in (JOB, DEFERRED)}
-    tenant = assign_tenant(task, args or (), kwargs or {}, options)
-    if ours:
-        extra = {PRIORITY: options["priority"]} if options.get("priority") is not None else {}
-        if options.get("max_retries") is not None:
-            extra[MAX_RETRIES] = whole_number("max_retries", options.pop("max_retries"), least=0)
-        _add_reprs(args or (), kwargs, options)
-        if extra:
-            options["headers"] = {**(options.get("headers") or {}), **extra}
-    if not (current_batch.get() or ((ours or is_concluding()) and extension.is_own_broker(options))):
-        return original(app, name, args, kwargs, **options)
+def create_task_sender(original: Callable[..., Any], amqp: Any) -> Callable[..., Any]:
+    sender = original(amqp)
 
-    capture = Capture(extension, task if ours else None, tenant, options)
-    options["router"] = options["producer"] = capture
-    try:
-        return original(app, name, args, kwargs, **options)
-    finally:
-        capture.release()
+    def send_task_message(producer: Any, name: str, message: Any, *args: Any, **options: Any) -> Any:
+        if type(producer) is Capture:
+            return producer.send(sender, name, message, options)
+        return sender(producer, name, message, *args, **options)
+
+    return send_task_message
+
+
+def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
+    def send_task(app: Any, /, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
+        if rest:
+            options.update(zip(_POSITIONAL, rest, strict=False))
+        extension = extension_of(app)
+        if not app.finalized and app.autofinalize and extension.in_use:
+            app.finalize()
+        if not (extension.in_use or ambient_tenant.get() or options.get(INHERITED) or key_text(options.get(TENANT))):
+            return original(app, name, args, kwargs, **options)
+        task = options.get("task_type") or private.registered_task(app, name)
+        ours = isinstance(task, AbortableTask)
+        if ours and options.get("headers"):
+            options["headers"] = {key: value for key, value in options["headers"].items() if key not in (JOB, DEFERRED)}
+        tenant = assign_tenant(task, args or (), kwargs or {}, options)
+        guard, pending = options.pop(GUARD, None), options.pop(CHECK_ONLY, None)
+        if ours:
+            if options.get("max_retries") is not None:
+                most = whole_number("max_retries", options.pop("max_retries"), least=0)
+                options["headers"] = {**(options.get("headers") or {}), MAX_RETRIES: most}
+            _read_durations(options)
+            _add_reprs(args or (), kwargs, options)
+        if not (current_batch.get() or ((ours or is_concluding()) and extension.is_own_broker(options))):
+            return original(app, name, args, kwargs, **options) if pending is None else None
+
+        capture = Capture(extension, task if ours else None, tenant, guard, options)
+        if pending is not None:
+            capture.check_only(name, args or (), kwargs or {}, options, pending)
+            return None
+        options["router"] = options["producer"] = capture
+        try:
+            return original(app, name, args, kwargs, **options)
+        finally:
+            capture.release()
+
+    return send_task

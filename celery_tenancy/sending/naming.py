@@ -7,6 +7,7 @@ from typing import Any
 
 from kombu.utils.functional import maybe_list
 
+from ..compat.schemas import SCHEMA, schema_tenant
 from ..model.tenants import INHERITED, TENANT, inherited_tenant, key_text, tenant_id
 from ..tasks.base import AbortableTask
 
@@ -31,13 +32,19 @@ def assign_tenant(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) ->
         named = headers.get(TENANT)
     named = None if named is None else tenant_id(named)
     inherited = inherited or None if isinstance(inherited, str) else inherited_tenant()
+    if SCHEMA in headers:
+        inherited = schema_tenant(headers, inherited)
     tenant = (
         task._tenancy.tenant(args, kwargs, named, inherited) if isinstance(task, AbortableTask) else named or inherited
     )
     if tenant is None:
         return None
     # Only a worker knows the tenant_key of a task that is not registered here.
-    options["headers"] = {**headers, TENANT if task or named else INHERITED: str(tenant)}
+    own: dict[str, Any] = {TENANT if task or named else INHERITED: str(tenant)}
+    if isinstance(nested := headers.get("headers"), dict):
+        # Sentry puts a copy of the headers here, which Celery then takes for the request's.
+        own["headers"] = {**nested, **own}
+    options["headers"] = {**headers, **own}
     # A chain that inherited nothing says so with False, and each link then follows the one before it.
     passed_on = {"chain": inherited_tenant() or False, "link": inherited or tenant, "link_error": inherited or tenant}
     for later, heritage in passed_on.items():

@@ -11,7 +11,17 @@ from ..compat import private
 
 # The broker sets these on delivery. Sent back, they would pile up from one round to the next.
 _BROKERS_HEADERS = ("x-death", "x-delivery-count", "x-acquired-count", "x-first-death-", "x-last-death-")
-_KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode", "message_id", "app_id", "type")
+_KEPT_PROPERTIES: tuple[str, ...] = (
+    "correlation_id",
+    "reply_to",
+    "priority",
+    "delivery_mode",
+    "message_id",
+    "app_id",
+    "type",
+)
+# The order that an SQS FIFO queue keeps, and the share that a fair queue gives.
+_KEPT_PROPERTIES += ("MessageGroupId",)
 
 
 class Publisher(contextlib.AbstractContextManager["Publisher"]):
@@ -44,9 +54,7 @@ class Publisher(contextlib.AbstractContextManager["Publisher"]):
         with self.channel() as channel:
             self._app.amqp.Producer(channel, auto_declare=False).publish(
                 message.body,
-                exchange="",
-                routing_key=queue,
-                declare=[self._queues.declaration(queue)],
+                **self._queues.address(queue, message.delivery_info.get("routing_key")),
                 content_type=message.content_type,
                 content_encoding=message.content_encoding,
                 headers=headers,

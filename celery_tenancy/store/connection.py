@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
+import queue
 import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import msgpack
 import redis
+from celery.utils.functional import noop
 from kombu.exceptions import OperationalError
 from redis import exceptions
 
 from ..model.errors import FormatError, ScriptError, StoreUnavailable, TenancyError
+from .cluster import ABSENT_KEY, Primary, is_redirect
 from .scripts import script
 
 logger = logging.getLogger(__name__)
@@ -35,18 +40,21 @@ OUTAGES: tuple[type[Exception], ...] = (
 #: The pauses before each resend. The first one covers a connection that died while idle.
 ONCE_MORE = (0.0,)
 
+#: How long a caller waits for a cluster to finish moving the store's slot, or to elect its primary.
+REDIRECT_SECONDS = 30
+
 #: How many jobs, lanes or tenants one script is given.
 PAGE = 50
 
 
 def _will_pass(error: BaseException) -> bool:
     # Too few replicas, a failed save, and another client's slow script.
-    return isinstance(error, OUTAGES) or str(error).startswith(("NOREPLICAS", "MISCONF", "BUSY"))
+    return isinstance(error, OUTAGES) or str(error).startswith(("NOREPLICAS", "MISCONF", "BUSY")) or is_redirect(error)
 
 
 def script_failure(name: str, error: BaseException) -> TenancyError | None:
     """The error that a script itself caused, as opposed to the state of its server."""
-    if type(error) is not exceptions.ResponseError or _will_pass(error):
+    if type(error).__name__ != "ResponseError" or _will_pass(error):
         return None
     if newer := re.search(r"TENANCYFORMAT (.*?)(?: script: \w+, on @.*)?$", str(error)):
         return FormatError(newer[1])
@@ -87,15 +95,16 @@ def unpack(packed: bytes) -> Any:
 class Session:
     """One connection, used by one caller at a time. Its id and serial make a send recognisable."""
 
-    def __init__(self, connection: Any) -> None:
-        self.connection = connection
+    def __init__(self, primary: Primary) -> None:
+        self.connection: Any = None
         self.id = uuid.uuid4().hex[:16]
         self.serial = 0
-        self._connected = False
+        self._primary, self._connected = primary, False
 
     def disconnect(self) -> None:
         self._connected = False
-        self.connection.disconnect()
+        if self.connection:
+            self.connection.disconnect()
 
     def _write(self, *words: bytes) -> None:
         # redis-py's client costs more a call than Redis does, so scripts go straight to its connection.
@@ -104,17 +113,57 @@ class Session:
 
     def send(self, name: str, words: Sequence[bytes]) -> None:
         if not self._connected:
+            pool = self._primary.find()
+            self.connection = pool.connection_class(**pool.connection_kwargs)
             # Only this way of connecting asks Sentinel for the primary.
             self.connection.connect()
             self._connected = True
-        self._write(b"EVALSHA", script(name).digest, b"1", *words)
+        self._write(b"EVALSHA", script(name).digest, b"2", *words)
 
     def read(self, name: str, words: Sequence[bytes]) -> Any:
         try:
             return self.connection.read_response(disable_decoding=True)
         except exceptions.NoScriptError:
-            self._write(b"EVAL", script(name).source, b"1", *words)
+            self._write(b"EVAL", script(name).source, b"2", *words)
             return self.connection.read_response(disable_decoding=True)
+
+
+class Turns:
+    """Lets at most so many callers use a connection at once. The others wait, as they do for Celery's own pool."""
+
+    def __init__(self, most: int | None) -> None:
+        self.take: Callable[[], object] = noop
+        self.give: Callable[[], object] = noop
+        if most:
+            free: queue.SimpleQueue[None] = queue.SimpleQueue()
+            self.take, self.give = free.get, partial(free.put, None)
+            for _ in range(most):
+                self.give()
+
+    def sleep(self, seconds: float) -> None:
+        """One who waits out an outage must not hold up those who would give up."""
+        self.give()
+        try:
+            time.sleep(seconds)
+        finally:
+            self.take()
+
+
+class Retries:
+    """Decides whether a command that failed is sent again, and when."""
+
+    def __init__(self, primary: Primary, patience: Iterable[float], redirect_seconds: float) -> None:
+        self._primary, self._pauses = primary, iter(patience)
+        self._redirect_pause, self._redirects_until = 0.0, time.monotonic() + redirect_seconds
+
+    def pause_after(self, error: BaseException) -> float | None:
+        if not _will_pass(error):
+            return None
+        self._primary.doubt()
+        if self._primary.is_in_cluster and is_redirect(error) and time.monotonic() < self._redirects_until:
+            pause, self._redirect_pause = self._redirect_pause, min(self._redirect_pause * 2 or 0.01, 0.25)
+            return pause
+        return next(self._pauses, None)
 
 
 class Call:
@@ -130,12 +179,14 @@ class Call:
             self._session.send(self._name, self._words)
         except exceptions.RedisError:
             self._session.disconnect()
+            self._store.primary.doubt()
             return None
         self._sent = True
         return self._session.connection
 
-    def reply(self, patience: Iterable[float] = ONCE_MORE) -> Any:
-        session, pauses = self._session, iter(patience)
+    def reply(self, patience: Iterable[float] = ONCE_MORE, turns: Turns | None = None) -> Any:
+        """Only a caller that has taken one of the ``turns`` has the time to wait for a cluster."""
+        session, retries = self._session, None
         try:
             while True:
                 try:
@@ -145,38 +196,97 @@ class Call:
                 except BaseException as error:
                     # Also after a time limit or a signal: the reply may still be on its way.
                     session.disconnect()
-                    self._sent, pause = False, next(pauses, None) if _will_pass(error) else None
+                    retries = retries or Retries(self._store.primary, patience, REDIRECT_SECONDS if turns else 0)
+                    self._sent, pause = False, retries.pause_after(error)
                     if pause is None:
                         raise
-                time.sleep(pause)
+                (turns or time).sleep(pause)
         except exceptions.RedisError as error:
             raise script_failure(self._name, error) or self._store.unavailable(error) from error
         finally:
-            self._store.idle.append(session)
+            self._store.check_in(session)
+
+
+class _Client(redis.Redis):
+    """A client whose commands and pipelines take turns, and follow the store's slot."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(connection_pool=store.primary.pool)
+        self._store = store
+
+    def _following(self, command: Callable[[], T]) -> T:
+        primary, turns = self._store.primary, self._store.turns()
+        retries = Retries(primary, ONCE_MORE if primary.is_in_cluster else (), REDIRECT_SECONDS)
+        turns.take()
+        try:
+            while True:
+                try:
+                    self.connection_pool = primary.find()
+                    return command()
+                except exceptions.RedisError as error:
+                    if (pause := retries.pause_after(error)) is None:
+                        raise
+                turns.sleep(pause)
+        finally:
+            turns.give()
+
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        return self._following(partial(super().execute_command, *args, **options))
+
+    def pipeline(self, *args: Any, **options: Any) -> Any:
+        pipeline: Any = super().pipeline(*args, **options)
+
+        def execute(commands: list[Any], **options: Any) -> Any:
+            # A pipeline forgets its commands when it fails.
+            pipeline.command_stack, pipeline.connection_pool = list(commands), self.connection_pool
+            return type(pipeline).execute(pipeline, **options)
+
+        pipeline.execute = lambda **options: self._following(partial(execute, pipeline.command_stack, **options))
+        return pipeline
+
+    def pubsub(self, **options: Any) -> Any:
+        self.connection_pool = self._store.primary.find()
+        return super().pubsub(**options)
 
 
 class Store:
-    def __init__(self, pool: redis.ConnectionPool, prefix: str, rules: object) -> None:
+    def __init__(
+        self, server: Primary | redis.ConnectionPool, prefix: str, rules: object, most_connections: int | None = None
+    ) -> None:
         self.prefix = prefix
-        self._pool = pool
-        self._client = redis.Redis(connection_pool=pool)
-        self._meta, self._rules = f"{prefix}meta".encode(), pack(rules)
-        self.idle: list[Session] = []
-        self._pid = os.getpid()
+        self.primary = server if isinstance(server, Primary) else Primary(server)
+        self._client = _Client(self)
+        self._keys, self._rules = (f"{prefix}meta".encode(), f"{prefix}{ABSENT_KEY}".encode()), pack(rules)
+        self._most = most_connections
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._idle: list[Session] = []
+        self._turns, self._pid = Turns(self._most), os.getpid()
+
+    def turns(self) -> Turns:
+        if self._pid != os.getpid():
+            self._start_afresh()
+        return self._turns
 
     @property
     def address(self) -> str:
         """Where Redis is, without credentials."""
-        options = self._pool.connection_kwargs
+        pool = self.primary.pool
+        options = pool.connection_kwargs
         if "host" in options:
             return f"{options['host']}:{options.get('port', 6379)}"
-        return str(options.get("path") or f"Sentinel service {getattr(self._pool, 'service_name', '')}")
+        return str(options.get("path") or f"Sentinel service {getattr(pool, 'service_name', '')}")
 
     def unavailable(self, error: Exception) -> StoreUnavailable:
+        where = f"Redis at {self.address}"
         if isinstance(error, exceptions.OutOfMemoryError):
-            return StoreUnavailable(f"Redis at {self.address} is full: {error}")
-        cannot = "Cannot reach" if isinstance(error, OUTAGES) else "Cannot use"
-        return StoreUnavailable(f"{cannot} Redis at {self.address}: {error}")
+            return StoreUnavailable(f"{where} is full: {error}")
+        if is_redirect(error) and not self.primary.is_in_cluster:
+            return StoreUnavailable(f"{where} is in a cluster, but would not answer CLUSTER SLOTS: {error}")
+        if is_redirect(error):
+            return StoreUnavailable(f"The cluster of {where} is moving the store's slot, or is down: {error}")
+        return StoreUnavailable(f"{'Cannot reach' if isinstance(error, OUTAGES) else 'Cannot use'} {where}: {error}")
 
     @contextmanager
     def client(self) -> Iterator[Any]:
@@ -184,28 +294,40 @@ class Store:
         try:
             yield self._client
         except exceptions.RedisError as error:
+            self.primary.doubt()
             raise self.unavailable(error) from error
 
-    def _checkout(self) -> Session:
-        if self._pid != os.getpid():
-            self.idle, self._pid = [], os.getpid()
-        try:
-            return self.idle.pop()
-        except IndexError:
-            return Session(self._pool.connection_class(**self._pool.connection_kwargs))
+    def check_in(self, session: Session) -> None:
+        # One more than the turns, for a worker's own call.
+        if len(self._idle) <= (self._most or math.inf):
+            self._idle.append(session)
+        else:
+            session.disconnect()
 
-    def prepare(self, name: str, request: object | Callable[[Session], object], payloads: Sequence[bytes] = ()) -> Call:
-        """``request`` may be made from the session."""
-        session = self._checkout()
+    def _call(self, name: str, request: object, payloads: Sequence[bytes]) -> Call:
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = Session(self.primary)
         session.serial += 1
         packed = pack(request(session) if callable(request) else request)
-        return Call(self, session, name, (self._meta, packed, self._rules, *payloads))
+        return Call(self, session, name, (*self._keys, packed, self._rules, *payloads))
+
+    def prepare(self, name: str, request: object | Callable[[Session], object], payloads: Sequence[bytes] = ()) -> Call:
+        """``request`` may be made from the session. The call takes no turn, as its caller may run a task meanwhile."""
+        self.turns()
+        return self._call(name, request, payloads)
 
     def run(
         self, name: str, request: object, payloads: Sequence[bytes] = (), patience: Iterable[float] = ONCE_MORE
     ) -> Any:
         """Runs a script and returns its raw reply."""
-        return self.prepare(name, request, payloads).reply(patience)
+        turns = self.turns()
+        turns.take()
+        try:
+            return self._call(name, request, payloads).reply(patience, turns)
+        finally:
+            turns.give()
 
     def call(
         self, name: str, request: object, payloads: Sequence[bytes] = (), patience: Iterable[float] = ONCE_MORE

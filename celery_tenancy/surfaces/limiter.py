@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import math
 import time
 from typing import Any
 
 from ..model import settings
+from ..model.errors import ConfigurationError
 from ..model.limits import Decision, checked_cost, group_key, limit_name
 from ..model.rates import RateText, parse_rate
 from ..model.text import Duration, seconds
@@ -30,6 +32,12 @@ class _Limiter:
         key_prefix: str = settings.DEFAULT_KEY_PREFIX,
         global_keyprefix: str = "",
     ) -> None:
+        command = getattr(client, "execute_command", None)
+        if command is None or inspect.iscoroutinefunction(command) != isinstance(self, AsyncRateLimiter):
+            raise ConfigurationError(
+                "RateLimiter takes a blocking Redis or Valkey client, and AsyncRateLimiter one for asyncio."
+                f" This is a {type(client).__module__}.{type(client).__name__}."
+            )
         self._client = client
         self.rate = parse_rate(type(self).__name__, rate, algorithm, burst)
         self.name = f"{self.rate} {self.rate.algorithm}" if name is None else limit_name(name)
@@ -57,7 +65,7 @@ _ONE_GROUP: Any = object()
 
 
 class RateLimiter(_Limiter):
-    """``client`` is a ``redis.Redis``. Limiters and tasks that use one ``name`` share one budget."""
+    """``client`` is a blocking client of Redis or Valkey. Limiters and tasks with one ``name`` share a budget."""
 
     def _ask(self, action: str, key: object, cost: float) -> Decision:
         return self._call.ask(self._client, action, *self._checked(key, cost))
@@ -83,7 +91,7 @@ class RateLimiter(_Limiter):
 
 
 class AsyncRateLimiter(_Limiter):
-    """``RateLimiter`` for a ``redis.asyncio.Redis``."""
+    """``RateLimiter`` for a client from ``redis.asyncio`` or ``valkey.asyncio``."""
 
     async def _ask(self, action: str, key: object, cost: float) -> Decision:
         return await self._call.ask_async(self._client, action, *self._checked(key, cost))

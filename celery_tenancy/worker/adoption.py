@@ -7,22 +7,22 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from celery.worker.strategy import hybrid_to_proto2  # type: ignore[attr-defined]
 from kombu import serialization
 
 from ..compat import private
+from ..compat.schemas import SCHEMA, schema_tenant
 from ..model.tenants import INHERITED, TENANT, tenant_id
-from ..sending.backlog import DEFAULT_PRIORITY, DEFERRED, JOB, LOWEST_PRIORITY, PRIORITY, Backlog, job_of, lane_of
+from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, job_of, lane_of, rank_of
 from ..store.backlog import PAGE_JOBS, Job, Placement, enqueue
 from ..store.connection import endlessly
-from ..store.messages import Envelope
+from ..store.messages import Envelope, as_protocol_2
 from .housekeeper import Housekeeper
 from .intake import Intake
 from .routine import Routine
 
 
 def _upgrade_to_protocol_2(message: Any) -> None:
-    body, message.headers, _, _ = hybrid_to_proto2(message, message.payload)
+    body, message.headers = as_protocol_2(message.payload, message.headers)
     serializer = serialization.registry.type_to_name[message.content_type]  # type: ignore[attr-defined]
     message.content_type, message.content_encoding, message.body = serialization.dumps(body, serializer)
     private.forget_payload(message)
@@ -31,11 +31,6 @@ def _upgrade_to_protocol_2(message: Any) -> None:
 def _given(message: Any, name: str) -> Any:
     # Celery without this package sends an option that it does not know as a property.
     return message.headers.get(name, message.properties.get(name))
-
-
-def _priority(message: Any) -> int | None:
-    priority = message.headers.get(PRIORITY, message.properties.get("priority") or None)
-    return None if priority is None else max(min(int(priority), LOWEST_PRIORITY), 0)
 
 
 class Adoption:
@@ -60,27 +55,38 @@ class Adoption:
     def placed(self, message: Any, placement: Placement | None) -> None:
         self.intake.ack(message)
 
-    def _describe(self, message: Any) -> Job:
-        backlog, headers, (args, kwargs, _) = self.backlog, message.headers, message.payload
-        task, in_redis = backlog.app.tasks[headers["task"]], not backlog.in_broker
+    def _name_tenant(self, message: Any) -> str | None:
+        headers, (args, kwargs, _) = message.headers, message.payload
         named, inherited = _given(message, TENANT), _given(message, INHERITED)
         named = None if named is None else tenant_id(named, "The tenant header")
-        tenant = task._tenancy.tenant(args, kwargs, named, tenant_id(inherited) if inherited else None)
+        inherited = tenant_id(inherited) if inherited else None
+        if SCHEMA in headers:
+            inherited = schema_tenant(headers, inherited)
+        tenant: str | None = self.backlog.app.tasks[headers["task"]]._tenancy.tenant(args, kwargs, named, inherited)
         if tenant:
             headers[TENANT] = tenant
-        priority, queue = _priority(message), backlog.queues.base(message.tenancy_queue)
+        return tenant
+
+    def describe(self, message: Any, *, in_redis: bool) -> Job:
+        """The message's job, as yet with no tier."""
+        backlog, headers, (args, kwargs, _) = self.backlog, message.headers, message.payload
+        task, tenant = backlog.app.tasks[headers["task"]], self._name_tenant(message)
+        priority, base = message.properties.get("priority"), backlog.queues.base(message.tenancy_queue)
+        queue = message.tenancy_queue if in_redis and message.tenancy_queue in self.intake.served else base
         lane, costs = lane_of(
             task._tenancy,
             args,
             kwargs,
             tenant,
-            tiers=backlog.tiers,
-            queue=message.tenancy_queue if in_redis and message.tenancy_queue in self.intake.served else queue,
+            tiers=None,
+            queue=queue,
             # A released or retried task stays in the queue that it was sent to.
-            routable=in_redis and queue == backlog.queues.default and not headers.get("retries"),
-            priority=priority if in_redis and priority is not None else DEFAULT_PRIORITY,
+            routable=in_redis and base == backlog.queues.default and not headers.get("retries"),
+            priority=rank_of(backlog.app, priority, queue) if in_redis else 0,
         )
-        own = {name: value for name, value in headers.items() if name not in (JOB, DEFERRED, "compression")}
+        own = {
+            name: value for name, value in headers.items() if name not in (JOB, DEFERRED, REDELIVERED, "compression")
+        }
         own["eta"] = headers.get(DEFERRED, headers.get("eta")) or None
         job = job_of(task, own, lane, costs)
         job.follows = headers.get(JOB)
@@ -90,13 +96,20 @@ class Adoption:
             job.message = Envelope(own, properties, message.content_type, message.content_encoding, message.body).pack()
         return job
 
+    def _add_tiers(self, jobs: list[Job]) -> None:
+        owned = [job for job in jobs if job.lane.tenant]
+        answers = self.backlog.tiers.for_adoption([job.lane.tenant for job in owned])
+        for job in owned:
+            tier, resolved_at = answers[job.lane.tenant]
+            job.lane = job.lane._replace(tier=tier or False, resolved_at=resolved_at)
+
     def _adopt_page(self) -> float | None:
         messages: list[Any] = []
         jobs: list[Job] = []
         while self._messages and len(jobs) < PAGE_JOBS:
             message = self._messages.popleft()
             try:
-                jobs.append(self._describe(message))
+                jobs.append(self.describe(message, in_redis=not self.backlog.in_broker))
                 messages.append(message)
             except Exception as error:
                 self.housekeeper.conclude(message, error)
@@ -104,6 +117,7 @@ class Adoption:
         if jobs:
             dropped = [message.headers[JOB] for message in messages if JOB in message.headers]
             try:
+                self._add_tiers(jobs)
                 placements = enqueue(
                     self.backlog.store, jobs, endlessly, guarded=False, broker=self.backlog.in_broker, dropped=dropped
                 )

@@ -11,6 +11,7 @@ from typing import Any
 
 from kombu.common import ignore_errors
 
+from ..app.bindings import bound_queues
 from ..app.queues import Queues
 from ..compat import private
 from .dispatcher import Dispatcher
@@ -39,6 +40,10 @@ class Intake:
         self.served, self._handle = served, self._consumer.create_task_handler()
         owned = {tier.queue for tier in self._queues.tiers.values()} if self._by_weight else set()
         wanted = {name for queue in served for name in self._queues.for_tiers(queue) if name != queue or name in owned}
+        if self._by_weight:
+            self._queues.check_predefined(served)
+        elif self._queues.are_costly:
+            wanted = {name for name in wanted if private.sqs_has(self._consumer.task_consumer.channel, name)}
         for name in set(self._consumers) - wanted:
             ignore_errors(self._consumer, self._consumers.pop(name).cancel)
         for name in sorted(wanted - set(self._consumers)):
@@ -58,22 +63,11 @@ class Intake:
         self._handle(message)
 
     def queue_of(self, message: Any) -> str:
-        """The queue that a message came from, which AMQP does not say outright."""
-        known = getattr(message, "tenancy_queue", None)
-        if known:
-            return str(known)
-        queues, info = self._consumer.task_consumer.queues, message.delivery_info or {}
-        key, exchange = info.get("routing_key"), info.get("exchange")
-        return str(
-            max(
-                queues,
-                key=lambda queue: (
-                    not exchange and queue.name == key,
-                    getattr(queue.exchange, "name", None) == exchange,
-                    queue.routing_key == key,
-                ),
-            ).name
-        )
+        """The queue that a message came from. Where the transport does not tell, the bindings have to."""
+        consumer, info = self._consumer.task_consumer, message.delivery_info or {}
+        known = getattr(message, "tenancy_queue", None) or private.queue_of(consumer, message)
+        bound = [known] if known else bound_queues(consumer.queues, info.get("exchange"), info.get("routing_key"))
+        return str(bound[0] if bound else consumer.queues[0].name)
 
     def ack(self, message: Any) -> None:
         self._acks.append(message)

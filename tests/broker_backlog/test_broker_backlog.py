@@ -4,19 +4,21 @@ import os
 import signal
 import time
 from collections import Counter
+from urllib.parse import urlsplit
 
 import pytest
 from celery import group
+from celery.exceptions import Reject
 
-from celery_tenancy import TenancyError
+from celery_tenancy import TenancyError, TenantTask
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.broker_backlog import holding
 from celery_tenancy.broker_backlog.messages import SideChannel
 from celery_tenancy.store import removal
 from tests.conftest import TIERS, rabbit
 from tests.harness.history import most_at_once
-from tests.harness.internals import GIVING_BACK, stores_text
-from tests.harness.processes import until
+from tests.harness.internals import GIVING_BACK, START_SCRIPT, stores_text
+from tests.harness.processes import PATIENCE, until
 from tests.harness.proxy import LossyProxy
 from tests.harness.servers import RabbitMQ, RedisServer
 from tests.harness.simulation import skip_ahead
@@ -179,6 +181,58 @@ def test_a_task_aborted_by_shutdown_goes_back_though_redis_never_hears(any_fleet
     fleet.worker()
     result.get(30)
     assert len(fleet.history("start")) == 2
+
+
+def test_a_ticket_whose_replies_were_all_lost_is_given_back(any_fleet, redis_server, cleanup):
+    fleet, proxy = any_fleet(tenancy_max_countdown=0.5), cleanup(LossyProxy(redis_server))
+    fleet.worker(tenancy_redis_url=proxy.url, extend=f"{__name__}:note_publishes")
+    fleet.keyed.delay("acme", "warm").get(PATIENCE)
+    proxy.loses = lambda request: START_SCRIPT.digest in request and b"the-task" in request
+    result = fleet.keyed.apply_async(["acme", "unheard"], task_id="the-task")
+    fleet.wait("published again")
+    proxy.loses = lambda request: False
+    result.get(PATIENCE)
+    fleet.wait_status(result, "COMPLETED")
+    assert fleet.labels() == ["warm", "unheard"]
+    fleet.assert_tidy()
+
+
+def note_publishes(project):
+    publish = SideChannel.publish
+    SideChannel.publish = lambda *args: (publish(*args), project.note("published again"))
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_task_aborted_by_shutdown_runs_again_though_the_broker_is_away(any_fleet, cleanup, pool):
+    fleet = any_fleet()
+    broker = urlsplit(fleet.config["broker_url"])
+    proxy = cleanup(LossyProxy(broker))
+    through_proxy = broker.geturl().replace(str(broker.port), str(proxy.port))
+    worker = fleet.worker(pool=pool, size=2, broker_url=through_proxy, tenancy_redis_url=fleet.redis.url)
+    result = fleet.listens.delay("checkpoints", gate="go")
+    fleet.wait("page", 2)
+    # By its end, the first task has been acknowledged.
+    fleet.work.delay().get(PATIENCE)
+    proxy.refuse()
+    worker.stop(PATIENCE)
+    fleet.open("go")
+    fleet.worker()
+    result.get(PATIENCE)
+    assert [bool(event.checkpoint) for event in fleet.history("start", task="listens")] == [False, True]
+
+
+def add_rejecting(project):
+    @project.task(name="rejects", base=TenantTask, bind=True)
+    def rejects(self):
+        if not self.request.delivery_info["redelivered"]:
+            raise Reject(requeue=True)
+        return self.request.headers
+
+
+def test_a_task_that_is_sent_back_knows_that_it_is_redelivered(any_fleet):
+    fleet = any_fleet(extend=f"{__name__}:add_rejecting")
+    fleet.worker()
+    assert "tenancy_redelivered" not in fleet.rejects.apply_async(tenant="acme").get(PATIENCE)
 
 
 @pytest.mark.patch("event_dispatcher.connection.drain_events", case="classic")

@@ -9,10 +9,13 @@ import kombu
 import pytest
 import redis
 from celery import Celery, chain, signature
+from celery.app.amqp import AMQP, Queues
 from celery.backends.base import Backend
 from celery.concurrency import asynpool, gevent, thread
 from celery.worker.consumer.tasks import Tasks
 from celery.worker.request import Request
+from kombu.transport import virtual
+from kombu.transport.redis import Channel as RedisChannel
 from kombu.transport.redis import QoS as RedisQoS
 from kombu.utils import functional
 
@@ -22,7 +25,7 @@ from tests.harness.processes import ROOT
 
 
 def test_no_other_module_touches_a_private_attribute():
-    pattern = re.compile(r"(?<!self)(?<!cls)(?<!earlier)(?<!os)\._(?!_|make|replace|tenancy|pool\")[a-z]\w*")
+    pattern = re.compile(r"(?<!self)(?<!cls)(?<!earlier)(?<!os)\._(?!_|make|replace|fields|tenancy|pool\")[a-z]\w*")
     package = ROOT / "celery_tenancy"
     touched = {path.relative_to(package): pattern.findall(path.read_text()) for path in package.rglob("*.py")}
     assert {path.parts[0] for path, found in touched.items() if found} == {"compat"}, {
@@ -39,6 +42,11 @@ def test_no_other_module_touches_a_private_attribute():
         (amqp.transport.TCPTransport.write, "self._write(s)"),
         (thread.ApplyResult, "self.f"),
         (gevent.TaskPool, "self._pool"),
+        (AMQP, "_create_task_sender("),
+        (Queues, "self._consume_from"),
+        (kombu.Consumer, "self._active_tags"),
+        (virtual.Message, "self._raw"),
+        (RedisChannel, "_connparams( self.connection._deliver("),
         (Backend, "_call_task_errbacks("),
         (Tasks.start, "channel_qos.can_consume"),
         (kombu.Message, "_decoded_cache _state"),

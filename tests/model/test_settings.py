@@ -11,6 +11,7 @@ from celery_tenancy import (
     ConfigurationError,
     RateLimit,
     RateLimitedTask,
+    RetryAfter,
     Tenancy,
     TenantTask,
 )
@@ -154,3 +155,45 @@ def test_text_is_made_safe_to_show():
     assert shorten("sk-live-0123456789").startswith("sk-l…")
     assert "0123" not in shorten("sk-live-0123456789")
     assert shorten("abc")[0] == "…"
+
+
+def test_values_from_the_environment():
+    tier = {"weight": "", "concurrency": " ", "queue": "", "rate_limit": "10/s, 100/m", "max_backlog": "5"}
+    empty = dict.fromkeys(("tenancy_backlog", "tenancy_redis_url", "tenancy_tier_resolver", "tenancy_queues"), "")
+    durations = {"tenancy_lease": "30s", "tenancy_status_ttl": "1h", "tenancy_max_countdown": "1 Min 30 s"}
+    settings = settings_of({**empty, **durations, "tenancy_tiers": {"free": tier, "pro": ""}})
+    assert (settings.lease, settings.status_ttl, settings.max_countdown) == (30, 3600, 90)
+    assert (settings.backlog, settings.redis_url, settings.tier_resolver, settings.queues) == (None, None, None, {})
+    free = settings.tiers["free"]
+    assert (free.weight, free.concurrency, free.queue, free.max_backlog) == (1, None, None, 5)
+    assert str(free.rate_limit) == "10/s, 100/m"
+    assert settings_of({"tenancy_queues": '{"mail": {"retry_delay": "2m"}}'}).queues["mail"].retry_delay == 120
+
+
+@pytest.mark.parametrize("text", ["30 parsecs", "s", "1h soon", "-5s", "nan", "9" * 200 + "s"])
+def test_text_that_is_no_duration(text):
+    with pytest.raises(ConfigurationError, match="tenancy_lease must be a time"):
+        settings_of({"tenancy_lease": text})
+
+
+NOON = datetime.datetime(2030, 1, 2, 12, tzinfo=datetime.timezone.utc)
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        *[(each, 0) for each in (-0.2, "-1", 0, "0", datetime.timedelta(seconds=-1), "Sun, 06 Nov 1994 08:49:37 GMT")],
+        *[(each, 120) for each in (120, " 120 ", b"120", "2m", datetime.timedelta(minutes=2))],
+        *[(each, 60) for each in (NOON, NOON.replace(tzinfo=None), "Wed, 02 Jan 2030 12:00:00 GMT")],
+        *[(each, 60) for each in ("Wednesday, 02-Jan-30 12:00:00 GMT", "Wed Jan  2 12:00:00 2030")],
+    ],
+)
+def test_retry_after_takes_what_the_header_holds(monkeypatch, given, seconds):
+    monkeypatch.setattr("time.time", lambda: NOON.timestamp() - 60)
+    assert RetryAfter(given).countdown == seconds
+
+
+@pytest.mark.parametrize("given", [None, "", "soon", float("nan"), float("inf"), True])
+def test_retry_after_refuses_what_is_no_time(given):
+    with pytest.raises(ConfigurationError, match="RetryAfter must be a time"):
+        RetryAfter(given)

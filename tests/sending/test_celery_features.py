@@ -2,7 +2,10 @@
 
 import datetime
 import decimal
+import os
+import signal
 import time
+from pathlib import Path
 
 import pytest
 from billiard.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
@@ -10,6 +13,7 @@ from celery import chain, chord, group, signals
 from celery.exceptions import MaxRetriesExceededError, TaskRevokedError
 
 from celery_tenancy import tenant_context
+from tests.harness.processes import PATIENCE
 
 
 def test_each_pool_runs_tasks_and_stores_results(any_fleet, pool):
@@ -201,3 +205,29 @@ def test_arguments_are_shown_as_celery_shows_them(make_fleet, args):
     fleet.plain_add.delay(*args)
     signals.before_task_publish.disconnect(note)
     assert shown[0] == shown[1]
+
+
+def add_dying_after_success(project):
+    def die(task_id, task, **_):
+        if task.name == "work" and not project.is_open(task_id):
+            Path(project.config["folder"], task_id).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if "FLEET_CONFIG" in os.environ:
+        signals.task_postrun.connect(die, weak=False)
+
+
+@pytest.mark.patch("celery.app.trace.build_tracer", "celery.worker.consumer.consumer.build_tracer")
+def test_a_success_is_not_repeated_under_worker_deduplicate_successful_tasks(make_fleet):
+    fleet = make_fleet(
+        extend=f"{__name__}:add_dying_after_success", worker_deduplicate_successful_tasks=True, tenancy_lease=1
+    )
+    with_child = fleet.worker(pool="prefork", size=1)
+    fleet.wait_status(fleet.work.delay("child"), "COMPLETED")
+    with_child.stop()
+    doomed = fleet.worker()
+    result = fleet.work.delay("worker")
+    doomed.popen.wait(PATIENCE)
+    fleet.worker()
+    fleet.wait_status(result, "COMPLETED")
+    assert fleet.labels() == ["child", "worker"]

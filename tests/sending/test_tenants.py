@@ -154,7 +154,7 @@ def test_other_bad_sends(make_fleet):
     with pytest.raises(InvalidTenant, match="names tenant 'b', but tenant_key gives 'a'"):
         fleet.keyed.apply_async(["a"], tenant="b")
     with pytest.raises(InvalidTask, match="priority must be"):
-        fleet.work.apply_async(priority=10)
+        fleet.work.apply_async(priority="high")
     with pytest.raises(InvalidTask, match="16 MiB"):
         fleet.echo.delay("x" * 2**24)
     with pytest.raises(InvalidTenant):

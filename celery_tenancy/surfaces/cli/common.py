@@ -15,8 +15,7 @@ from redis.exceptions import RedisError
 
 from ...app.extension import extension_of
 from ...model.errors import ConfigurationError, InvalidTask, NotFound, TenancyError
-from ...model.rates import parse_duration
-from ...model.text import printable
+from ...model.text import printable, seconds
 from ..tenancy import Tenancy
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -117,4 +116,4 @@ def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None
 
 
 def duration(_ctx: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    return None if text is None else parse_duration(f"--{option.name}", text)
+    return None if text is None else seconds(f"--{option.name}", text)
