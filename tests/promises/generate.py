@@ -205,7 +205,7 @@ def shares(dice):
         takes = 1 if scarce == "rate" else base * (dice.one_of(1, 2, 4) if number else 1) + dice.randrange(7)
         send = Send(tenant, "task", takes, cost=dice.one_of(1, 2, 4))
         if number and dice.chance(0.5):
-            stream = Stream(replace(send, takes=takes * 2), dice.one_of(1, slots), dice.one_of(0, 1, base))
+            stream = Stream(replace(send, takes=takes * dice.one_of(2, 6)), dice.one_of(1, slots), dice.one_of(1, base))
             actions.append((0, "stream", stream))
         else:
             backlogged.append(tenant)
