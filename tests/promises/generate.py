@@ -46,7 +46,7 @@ def _sends(dice, code, tenants, queues, count):
     while count > 0:
         size = min(dice.one_of(1, 5, 20, 40), count)
         batch = Send(dice.choice(tenants), dice.choice(list(code.tasks)), 0, dice.choice(queues))
-        batch = replace(batch, priority=dice.one_of(*[None] * 6, 0, 9), countdown=dice.one_of(*[0] * 8, 300, 2500))
+        batch = replace(batch, priority=dice.one_of(*[5] * 6, 0, 9), countdown=dice.one_of(*[0] * 8, 300, 2500))
         sends = [
             replace(
                 batch, takes=dice.choice(lengths), user=dice.randrange(users), cost=dice.one_of(0, 1, 1, 2, DEAREST)
@@ -103,6 +103,16 @@ def crowd(dice):
         for n in range(240)
     ]
     return Scenario(code, [(["celery"], cap + 4)], [(0, "send", sends)])
+
+
+def swarm(dice):
+    """So many tenants with tiny tasks that a turn covers several."""
+    named = {"limit": dice.limit()}
+    code = Code({"free": dice.terms(0.4, scale=2), "pro": Terms(5)}, {"task": dice.task(named)}, named)
+    code.queues["celery"] = dice.terms(0.3, scale=6)
+    tenants = [f"{dice.one_of('free', 'pro')}-{number}" for number in range(dice.randint(20, 32))]
+    sends = [Send(tenant, "task", dice.one_of(0, 0, 0, 1), user=dice.randrange(2)) for tenant in tenants * 8]
+    return Scenario(code, [(["celery"], dice.one_of(8, 16))] * dice.randint(1, 2), [(0, "send", sends)])
 
 
 def _next_version(dice, code):
@@ -193,46 +203,53 @@ def deployed(dice):
 
 def shares(dice):
     """Tenants that compete for one thing, and size and time their tasks in different ways."""
-    scarce, slots, base = dice.one_of("slots", "slots", "cap", "rate"), dice.randint(2, 6), dice.one_of(20, 500)
-    tiers = {f"w{weight}": Terms(weight) for weight in (1, 2, 5)}
+    scarce, slots, base = dice.one_of("slots", "queues", "cap", "rate"), dice.randint(2, 6), dice.one_of(20, 500)
+    tiers = {f"w{weight}": Terms(weight) for weight in (1, 2, 3, 5)}
     rate = Rate(((40, 1000),), dice.one_of("sliding", "fixed", "smooth"))
-    named = {"slots": {}, "cap": {"shared": Limit(cap=slots)}, "rate": {"shared": Limit(rate, priced=True)}}[scarce]
-    named["own"] = Limit(cap=100, by="user")
-    code = Code(tiers, {"task": Task(tuple(named))}, named)
-    actions, backlogged = [], []
-    for number in range(dice.randint(2, 4)):
-        tenant = f"{dice.choice(list(tiers))}-{number}"
+    shared = {"cap": Limit(cap=slots), "rate": Limit(rate, priced=True)}
+    named = {"own": Limit(cap=100, by="user")} | ({"shared": shared[scarce]} if scarce in shared else {})
+    horizon, measure = (12_000, "cost") if scarce == "rate" else (300 * base // slots, "time")
+    # The last tenant may come late, to find the others neither in credit nor in debt.
+    since, actions, backlogged, queues = dice.one_of(0, horizon // 4), [], [], []
+    chosen = dice.sample(sorted(tiers), dice.randint(2, 4))
+    for number, tier in enumerate(chosen):
+        tenant, at = f"{tier}-{number}", since * (tier == chosen[-1])
         takes = 1 if scarce == "rate" else base * (dice.one_of(1, 2, 4) if number else 1) + dice.randrange(7)
-        send = Send(tenant, "task", takes, cost=dice.one_of(1, 2, 4))
+        queues.append(tier if scarce == "queues" else "celery")
+        send = Send(tenant, "task", takes, queues[-1], cost=dice.one_of(1, 2, 4))
         if number and dice.chance(0.5):
-            stream = Stream(replace(send, takes=takes * dice.one_of(2, 6)), dice.one_of(1, slots), dice.one_of(1, base))
-            actions.append((0, "stream", stream))
+            batches = replace(send, takes=takes * dice.one_of(2, 6)), dice.one_of(1, slots), dice.one_of(1, base)
+            actions.append((at, "stream", Stream(*batches)))
         else:
             backlogged.append(tenant)
-            lanes = dice.one_of(1, 1, 3)
-            actions += [
-                (0, "stream", Stream(replace(send, user=user), 2 * slots // lanes + 3)) for user in range(lanes)
-            ]
-    workers = [(["celery"], slots + 4 * (scarce == "cap"))]
-    horizon, measure = (9000, "cost") if scarce == "rate" else (240 * base // slots, "time")
-    return Scenario(code, workers, actions, horizon=horizon, measure=measure, backlogged=tuple(backlogged))
+            users = range(dice.one_of(1, 1, 3))
+            actions += [(at, "stream", Stream(replace(send, user=user), 2 * slots // len(users) + 3)) for user in users]
+    pool = slots + 4 * (scarce == "cap")
+    workers = [(sorted(set(queues)), size) for size in dice.one_of([pool], [pool // 2, pool - pool // 2])]
+    code = Code(tiers, {"task": Task(tuple(named))}, named)
+    return Scenario(code, workers, actions, horizon=horizon, measure=measure, backlogged=tuple(backlogged), since=since)
 
 
 def starving(dice):
     """Others keep each of a task's gates busy, and never leave them all open at once."""
-    named, tasks, actions = {}, {}, []
+    named, tasks, actions, scale = {}, {}, [], dice.one_of(1, 1, 20)
     for number in range(dice.randint(1, 3)):
-        name, takes = f"limit{number}", dice.randrange(300, 900)
+        name, takes = f"limit{number}", dice.randrange(300, 900) * scale
         rate = Rate(((dice.randint(2, 4), takes),), dice.one_of("sliding", "fixed", "smooth"))
         named[name] = dice.one_of(Limit(cap=dice.randint(1, 2)), Limit(rate, priced=True))
         tasks[f"rival{number}"] = Task((name,))
         # The last may be the unlucky tenant's own other work.
-        tenant = "free-unlucky" if number == 2 and dice.chance(0.5) else f"{dice.one_of('free', 'pro')}-{number}"
-        actions.append((dice.randrange(300), "stream", Stream(Send(tenant, f"rival{number}", takes), 8)))
+        tenant = "free-unlucky0" if number == 2 and dice.chance(0.5) else f"{dice.one_of('free', 'pro')}-{number}"
+        send = Send(tenant, f"rival{number}", takes, dice.one_of("celery", "celery", "mail"))
+        actions.append((dice.randrange(300) * scale, "stream", Stream(send, 8)))
     cost = min((limit.rate.windows[0][0] for limit in named.values() if limit.rate), default=1)
-    code = Code({"free": Terms(), "pro": Terms(5)}, {**tasks, "needy": Task(tuple(named))}, named)
-    actions.append((dice.randrange(1000, 3000), "send", [Send("free-unlucky", "needy", 100, cost=cost)]))
-    return Scenario(code, [(["celery"], 24)], actions, horizon=15_000, unlucky="needy")
+    tiers = {"free": Terms(cap=dice.one_of(None, None, 2)), "pro": Terms(5)}
+    code = Code(tiers, {**tasks, "needy": Task(tuple(named))}, named, {"celery": Terms(cap=dice.one_of(None, None, 3))})
+    for number in range(dice.one_of(1, 1, 3)):
+        send = Send(f"free-unlucky{number}", "needy", 100 * scale, cost=cost)
+        actions.append((dice.randrange(1000, 3000) * scale, "send", [send]))
+    workers = dice.one_of([(["celery", "mail"], 24)], [(["celery"], dice.one_of(2, 12)), (["mail"], 12)])
+    return Scenario(code, workers, actions, horizon=15_000 * scale, unlucky="needy")
 
 
 def flood(dice, size=300, brings=None):
@@ -260,7 +277,7 @@ def flood(dice, size=300, brings=None):
     return Scenario(code, [(["celery"], dice.randint(2, 4))], actions, horizon=horizon, bystander="quiet-1")
 
 
-KINDS = (limits, steered, deployed, shares, crowd, limits, steered, deployed, starving, flood)
+KINDS = (limits, steered, deployed, shares, crowd, swarm, steered, deployed, starving, flood)
 
 
 def scenario_of(seed):

@@ -9,7 +9,6 @@ from tests.harness.keys import stray_keys
 from .books import SETTLING
 from .play import Play
 from .reference import CHARGES, Reference
-from .scenario import ROUND_ROBIN
 from .windows import EARLIEST, LATEST
 
 #: A task that could start may wait this long, and a further turn for each lane that shares a gate with it.
@@ -53,6 +52,7 @@ class Judge:
         self.longest_run = max(send.takes for send in sends)
         #: Any gate opens within this, if nothing else takes it.
         self.beat = self.longest_run + _longest_period(scenario)
+        self._is_left_alone = all(name == "send" for _, name, *_ in scenario.actions)
         self._dearest = max(send.cost for send in sends)
         #: By lane: for how long it could have started, just now, and in all while room may have been kept.
         self._idle, self._kept_waiting = {}, Counter()
@@ -84,6 +84,12 @@ class Judge:
             if other is job:
                 break
             safe(not self._is_surely_before(other, job, books, at), f"ahead of {other}")
+        if self._is_left_alone and not books.gates(job):
+            # With no gate in the way, priority comes first among a tenant's lanes, and then the order sent.
+            for other, *_ in books.lanes.values():
+                if other.lane[:2] == job.lane[:2] and not (other.send.countdown or books.gates(other)):
+                    is_before = (other.send.priority, other.place) < (send.priority, job.place)
+                    safe(not is_before or (send.countdown and other.send.priority == send.priority), f"before {other}")
 
     def _is_surely_before(self, other, job, books, at):
         if other.deaths or other.back_at + SETTLING >= at or other.sent_at + (other.send.expires or math.inf) <= at:
@@ -178,10 +184,10 @@ class Judge:
         # Cancelled tasks count too, since which of them ran first is a matter of order.
         return sum(job.ended_at <= until for job in play.books.jobs if scenario.bystander in (None, job.send.tenant))
 
-    def _usage(self, run, until):
+    def _usage(self, run, until, since=0):
         if self.scenario.measure == "time":
-            return max(min(run.ended_at, until) - run.at, 0)
-        return CHARGES[self.scenario.measure](run.job.send) * (run.at <= until)
+            return max(min(run.ended_at, until) - max(run.at, since), 0)
+        return CHARGES[self.scenario.measure](run.job.send) * (since <= run.at <= until)
 
     def reference(self, charge="time"):
         return Play(self.scenario, Reference(charge, ROUND_TRIPS * bool(self.scenario.bystander))).to_the_end()
@@ -205,7 +211,8 @@ class Judge:
 
     def deadline(self, reference):
         if self.scenario.unlucky:
-            return self.scenario.horizon + PATIENCE * self.beat
+            unlucky = sum(send.task == self.scenario.unlucky for send in self.scenario.sends)
+            return self.scenario.horizon + PATIENCE * self.beat * unlucky
         return 2 * reference.now + 10 * self.beat + 2 * self.scenario.lease
 
     def _check_nobody_starved(self, play):
@@ -221,8 +228,8 @@ class Judge:
         slots = sum(slots for _, slots in scenario.workers)
         for run in play.runs:
             tenant = run.job.send.tenant
-            weight = 1 if scenario.code.scheduling == ROUND_ROBIN else play.books.terms(tenant).weight
-            used[tenant] += self._usage(run, scenario.horizon) / weight
+            weight = play.books.terms(tenant).weight
+            used[tenant] += self._usage(run, scenario.horizon, scenario.since) / weight
             lumps[tenant] = max(lumps[tenant], self._usage(run, math.inf) / weight)
         for owed in scenario.backlogged:
             for tenant, amount in used.items():

@@ -139,7 +139,7 @@ class RealFleet:
                 (app.tasks[send.task], (send.user, send.cost), dict(options, task_id=task_id, queue=send.queue))
             )
         self.wire.lossy = True
-        if len(calls) > 50:
+        if len(calls) > 5:
             group([task.signature(args, **options) for task, args, options in calls], app=app).apply_async()
         else:
             for task, args, options in calls:

@@ -38,9 +38,9 @@ class Reference:
         strict = books.code.scheduling == STRICT
 
         def turn(job):
-            tenant, priority = job.send.tenant, job.send.priority
+            tenant = job.send.tenant
             clock = max(self._clocks[tenant], self._floor)
-            return -weights[tenant] * strict, clock, 5 if priority is None else priority, job.place
+            return -weights[tenant] * strict, clock, job.send.priority, job.place
 
         # A task that waits for one gate alone is not passed there by cheaper ones.
         taken = set()

@@ -87,7 +87,7 @@ class Send(Brief):
     queue: str = "celery"
     user: int = 0
     cost: int = 1
-    priority: int | None = None
+    priority: int = 5
     countdown: int = 0
     expires: int | None = None
     #: How its first runs end: "fail", "return", "reject", "die", or a ``Wait``. Any further run completes.
@@ -126,6 +126,8 @@ class Scenario:
     measure: str = "tasks"
     #: Tenants that always have a task that could start, and so are owed their whole share.
     backlogged: tuple = ()
+    #: Shares are measured from then on.
+    since: int = 0
     #: The name of a task that is hard to fit in.
     unlucky: str | None = None
     #: A tenant that must not feel what the others bring. Each of a worker's calls to Redis then takes a millisecond.

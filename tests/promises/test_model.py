@@ -6,7 +6,7 @@ from .generate import scenario_of
 from .trial import try_out
 
 
-@pytest.mark.parametrize("seed", [2, 3, 5, 8, 10, 12, 13, 17, 18, 19, 20, 25, 37])
+@pytest.mark.parametrize("seed", range(20))
 def test_a_seed_keeps_every_promise(redis_server, seed):
     trial = try_out(scenario_of(seed), redis_server)
     assert not trial.broken, trial.account()
