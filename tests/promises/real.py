@@ -1,6 +1,5 @@
 """The real fleet: apps made from a scenario's code, and real nodes on a real Redis, on a stopped clock."""
 
-import itertools
 from contextlib import ExitStack, contextmanager
 from datetime import datetime, timezone
 
@@ -19,8 +18,6 @@ from .wire import Wire
 OUTCOMES = {"complete": Completed, "fail": Failed, "return": Returned, "reject": Requeued, "die": Died}
 FIELDS = {"weight": "weight", "cap": "concurrency", "rate": "rate_limit"}
 
-_prefixes = (f"play{number}" for number in itertools.count())
-
 
 def _settings(terms, *names):
     values = {FIELDS[name]: getattr(terms, name) for name in names}
@@ -35,13 +32,12 @@ def _limit(name, limit):
     return RateLimit(rate.texts, limit.by, name=name, cost=cost, algorithm=rate.algorithm, burst=burst)
 
 
-def make_app(code, url, prefix, lease):
+def make_app(code, url, lease=30_000):
     def body(user, cost):
         raise AssertionError("The model ends each run itself.")
 
     app = Celery("model", broker=url, set_as_current=False, fixups=())
     app.conf.update(
-        tenancy_key_prefix=prefix,
         tenancy_lease=lease / 1000,
         tenancy_scheduling=code.scheduling,
         tenancy_status_ttl=10**6,
@@ -64,7 +60,7 @@ class RealFleet:
     overhead = 0
 
     def __init__(self, scenario, server):
-        self._scenario, self.server, self._prefix = scenario, server, next(_prefixes)
+        self._scenario, self.server = scenario, server
         self._apps, self._workers, self._attempts, self._jobs = {}, {}, {}, {}
         self.tenancy = Tenancy(self._app(scenario.code))
         self.store = extension_of(self.tenancy.app).store
@@ -85,7 +81,7 @@ class RealFleet:
 
     def _app(self, code):
         if id(code) not in self._apps:
-            self._apps[id(code)] = make_app(code, self.server.url, self._prefix, self._scenario.lease)
+            self._apps[id(code)] = make_app(code, self.server.url, self._scenario.lease)
         return self._apps[id(code)]
 
     # Time

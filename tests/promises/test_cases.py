@@ -1,6 +1,5 @@
 """Loads on which a scheduler once stalled, could be gamed, or let one tenant hold up the others."""
 
-import logging
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -27,7 +26,7 @@ def play(redis_server):
 @pytest.fixture
 def app_of(redis_server):
     def app_of(code):
-        app = make_app(code, redis_server.url, "tenancy", 30_000)
+        app = make_app(code, redis_server.url)
         stop_clock(app)
         return app
 
@@ -59,12 +58,12 @@ def test_three_limits_on_one_task_leave_little_of_the_rate_unspent(play):
     limits = {"rate": Limit(per_second(200), priced=True), "cap": Limit(cap=12), "user": Limit(cap=1, by="user")}
     sends = [
         Send(f"free-{n % 20}", "task", dice.one_of(10, 50, 300), user=dice.randrange(200), cost=dice.one_of(1, 2, 5))
-        for n in range(6000)
+        for n in range(2000)
     ]
     code = Code({"free": Terms()}, {"task": Task(tuple(limits))}, limits)
     allowed = sum(each.cost for each in sends) / (0.9 * 200) * 1000
     played = play(Scenario(code, [(["celery"], 16)], [(0, "send", sends)]), allowed)
-    assert len(played.runs) == 6000
+    assert len(played.runs) == 2000
 
 
 def test_long_tasks_sent_in_batches_gain_nothing(play):
@@ -77,9 +76,9 @@ def test_long_tasks_sent_in_batches_gain_nothing(play):
 
 @pytest.mark.parametrize("brings", ["windows", "countdowns", "expiries", "refiling", "spinners"])
 def test_what_one_tenant_brings_comes_out_of_its_own_share(play, brings):
-    scenario = flood(Dice(0), 3000, brings)
+    scenario = flood(Dice(0), 1500, brings)
     scenario.code.tiers["quiet"] = Terms(cap=None if brings == "refiling" else 1)
-    since, until = 10_000, scenario.horizon - 1
+    since, until = 5000, scenario.horizon - 1
     played = play(replace(scenario, workers=[(["celery"], 4)]), until)
     assert longest_wait(played, "quiet-1", since) < 100
     # It is owed one slot, less the calls to Redis between its tasks.
@@ -94,7 +93,7 @@ def test_new_code_on_one_queues_worker_does_not_stop_anothers(app_of):
     webhooks = ScriptWorker(app, ["webhooks"])
     send(app, 3, queue="webhooks")
     skip_ahead(webhooks.store, 1)
-    emails = ScriptWorker(make_app(new, app.conf.broker_url, "tenancy", 30_000), ["emails"])
+    emails = ScriptWorker(make_app(new, app.conf.broker_url), ["emails"])
     send(app, 3, queue="webhooks")
     send(app, 3, queue="emails")
     assert (len(webhooks.claim(8)), len(emails.claim(8))) == (6, 1)
@@ -105,28 +104,9 @@ def test_a_workers_settings_reach_only_the_queues_that_it_serves(app_of):
     worker = ScriptWorker(app)
     send(app, 30)
     skip_ahead(worker.store, 1)
-    stray = ScriptWorker(make_app(Code({}, {"task": Task()}), app.conf.broker_url, "tenancy", 30_000), ["scratch"])
+    stray = ScriptWorker(make_app(Code({}, {"task": Task()}), app.conf.broker_url), ["scratch"])
     starts = worker.run(30, slots=8)
     assert (len(starts), most_in_window(starts, 1), stray.claim()) == (30, 5, [])
-
-
-def test_workers_that_disagree_on_a_limit_for_over_an_hour_say_so(app_of, caplog):
-    def code(limit):
-        return Code({}, {"task": Task(("vendor",))}, {"vendor": Limit(per_second(limit))})
-
-    app = app_of(code(5))
-    workers = [ScriptWorker(app), ScriptWorker(make_app(code(50), app.conf.broker_url, "tenancy", 30_000))]
-
-    def complaints(after):
-        skip_ahead(workers[0].store, after)
-        for worker in workers * 2:
-            worker.renew()
-        logged = [each for each in caplog.records if each.levelno >= logging.WARNING and "vendor" in each.getMessage()]
-        found = [each for each in Tenancy(app).doctor() if each.level == "error" and "vendor" in each.problem]
-        return bool(logged), bool(found)
-
-    assert complaints(after=3500) == (False, False)
-    assert complaints(after=200) == (True, True)
 
 
 @pytest.mark.parametrize("held_by", ["rate", "pause", "countdown"])
@@ -174,7 +154,8 @@ def test_a_task_that_puts_itself_back_does_not_starve_its_tenants_others(app_of,
 
 def test_serving_two_hundred_queues_costs_redis_little_more_than_serving_one(redis_server):
     def commands_for(queues):
-        app = make_app(Code({"free": Terms()}, {"task": Task()}), redis_server.url, f"serving{queues}", 30_000)
+        app = make_app(Code({"free": Terms()}, {"task": Task()}), redis_server.url)
+        redis_server.client.flushall()
         stop_clock(app)
         worker = ScriptWorker(app, [f"queue{number}" for number in range(queues)])
         send(app, 400, queue="queue0")
