@@ -3,7 +3,6 @@
 from collections import Counter
 
 from .limits import MAX_DELIVERIES, PATIENCE, RETRY_COUNTDOWN
-from .spans import length, merged, without
 
 #: Redis keeps an eta in whole milliseconds.
 ROUNDING = 0.002
@@ -107,18 +106,9 @@ def _result_may_be_missing(facts, step):
     )
 
 
-def _retry_was_stored_last(facts, step):
-    """Celery sends a retry, and then reads and writes its state. The retry can succeed between the two.
-
-    That takes a moment. A write that was put off for longer, as by an outage, is not excused.
-    """
-    paused = merged((each.began, each.until) for each in facts("paused"))
-    return any(
-        any(each.ended < stored.at for each in step.returned)
-        and length(without([(first.ended, stored.at)], paused)) < 1.5
-        for stored in facts("stored retry")
-        if (first := facts.by_id.get(stored.attempt)) in step.attempts
-    )
+def _retry_may_be_stored_last(facts, step):
+    """Celery reads a state and then writes RETRY. A worker that loses its lease between the two writes it late."""
+    return any(each.how == "retried" and facts.silences(each) for each in step.attempts)
 
 
 def wrong_results(facts):
@@ -134,7 +124,7 @@ def wrong_results(facts):
             is_right = is_right or _cancel_may_be_lost(facts, step)
         else:
             # If it never returned, it is reported as lost.
-            is_right = not step.returned or (state == "RETRY" and _retry_was_stored_last(facts, step))
+            is_right = not step.returned or (state == "RETRY" and _retry_may_be_stored_last(facts, step))
         if not is_right:
             yield f"{step} reads {state}: {value}"
 

@@ -74,7 +74,6 @@ def report_worker(app, note):
 
     app.steps["consumer"].add(Serving)
     signals.worker_ready.connect(on_ready, weak=False)
-    signals.task_retry.connect(lambda **_: note("stored retry", attempt=attempt_id()), weak=False)
 
 
 @control_command()

@@ -212,13 +212,14 @@ def test_a_result_may_be_missing_only_if_it_found_redis_full(story, at, found):
     assert story.found == found
 
 
-@pytest.mark.parametrize(("at", "found"), [(1.05, {"wrong result"}), (1.2, set()), (3, {"wrong result"})])
-def test_retry_may_overwrite_success_only_in_celerys_own_race(story, at, found):
+def test_retry_may_overwrite_success_only_after_a_lost_lease(story):
     step = story.send({"retries": 1})
-    story.note("stored retry", at, attempt=story.run(step, 1, how="retried"))
-    story.run(step, 1.1, retries=1)
+    story.run(step, 1, how="retried")
+    story.run(step, 4, retries=1, worker="b")
     story.result(step, "RETRY")
-    assert story.found == found
+    assert story.found == {"wrong result"}
+    story.note("paused", worker="a", began=1.1, until=5)
+    assert not story.found
 
 
 def test_the_rest_of_a_revoked_chain_reads_revoked(story):
