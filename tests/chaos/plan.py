@@ -10,7 +10,6 @@ NOT_BY_DEFAULT = {
     "empty_redis",
     "evict",
     "frozen_primary",
-    "huge_chord",
     "kill_group",
     "lose_all_replies",
     "poison",
