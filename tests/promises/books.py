@@ -30,7 +30,7 @@ class Job:
     ended_at: float = math.inf
     runs: int = 0
     deaths: int = 0
-    waits: int = 0
+    returns: int = 0
     revoked: bool = False
     #: The books cannot know whether it is still to run.
     doubtful: bool = False

@@ -9,8 +9,8 @@ from functools import partial
 from .books import Books, Job
 from .scenario import Code, Wait
 
-#: ``RetryAfter`` keeps a task's place this often.
-PLACE_KEPT = 3
+#: A task may put itself back this often. After that it pauses, a step longer each time, and goes to the back.
+FREE_RETURNS, PAUSE_STEP = 3, 10
 #: No run of deaths fails a task sooner.
 DELIVERIES = 3
 
@@ -114,12 +114,14 @@ class Play:
             self._close(job, {"complete": "COMPLETED", "fail": "FAILED"}.get(ending, "CANCELLED"))
             return
         if isinstance(ending, Wait):
-            job.waits += 1
             gate = next((gate.id for gate in books.gates(job) if gate.id[0] == ending.limit), None)
             for key in [gate] if gate else [(job.send.tenant, job.send.task), (job.lane, books.code is job.code)]:
                 books.holds[key].append((self.now, self.now + ending.milliseconds))
-        if ending == "reject" or (isinstance(ending, Wait) and job.waits > PLACE_KEPT):
-            job.place = (self.now, next(self._serials))
+        if ending == "reject" or isinstance(ending, Wait):
+            job.returns += 1
+            pause = max(job.returns - FREE_RETURNS, 0) * PAUSE_STEP
+            if pause or ending == "reject":
+                job.place = (self.now + pause, next(self._serials))
         job.deaths += ending == "die"
         self._bring_back(job)
 

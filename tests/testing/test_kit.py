@@ -85,9 +85,9 @@ def make_shop(address, scheme="amqp", **config):
             raise Refused(status=503)
         return self.request.retries
 
-    @task(base=TenantTask)
-    def spin():
-        raise RetryAfter(0)
+    @task(base=TenantTask, bind=True, max_retries=None)
+    def spin(self):
+        raise self.retry(countdown=0)
 
     return SimpleNamespace(app=app, deliver=deliver, add=add, plain=plain, call=call, spin=spin)
 
