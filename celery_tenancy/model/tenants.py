@@ -76,7 +76,9 @@ def inherited_tenant() -> str | None:
     """The context's tenant, else that of the running task, which may be a plain one."""
     tenant = ambient_tenant.get()
     if tenant is None and current_task:
-        carried = carried_tenant(current_task.request.headers)
+        # Sentry makes `headers` a copy from before the tenant was added. Each header is also a field of the request.
+        request = current_task.request
+        carried = carried_tenant(request.headers) or carried_tenant(vars(request))
         return tenant_id(carried) if carried else None
     return tenant or None
 

@@ -24,8 +24,8 @@ class Attempt:
     """Without a grant it is a local one: the task was called as a function, or eagerly."""
 
     task: Any = None
-    #: Whether the task's body has been entered, so that a further call of the task is a new, local attempt.
-    entered = False
+    #: The first of the task's ``__call__`` methods that was entered. Entering it again is a new, local attempt.
+    entry: object = None
     #: Celery is sending or storing what follows from the task. Giving up on that would lose work.
     concluding = False
     called_retry = False

@@ -33,19 +33,33 @@ MAX_RETRIES = "tenancy_max_retries"
 
 
 def _inside_attempt(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Goes around a task's outermost ``__call__``, since one like Flask's never calls ours."""
+    """Goes around each ``__call__`` of a task's classes, since one like Flask's never calls ours.
+
+    Whichever is entered first begins the attempt, so it does not matter what other libraries wrap around it.
+    """
 
     @wraps(call)
-    def outermost(task: AbortableTask, /, *args: Any, **kwargs: Any) -> Any:
-        if type(task).__call__ is outermost:
-            return _call_in_attempt(task, call, args, kwargs)
-        return call(task, *args, **kwargs)
+    def entry(task: AbortableTask, /, *args: Any, **kwargs: Any) -> Any:
+        attempt = current_attempt.get()
+        if attempt is not None and attempt.entry is None and not task.request.called_directly:
+            attempt.task, attempt.entry = task, entry
+            return _call_in_attempt(task, attempt, call, args, kwargs)
+        if attempt is not None and attempt.task is task and attempt.entry not in (None, entry):
+            return call(task, *args, **kwargs)
+        with _local_attempt(task, args, kwargs, None, inherited_tenant()) as attempt:
+            attempt.entry = entry
+            return call(task, *args, **kwargs)
 
-    _wrapped_calls.add(outermost)
-    return outermost
+    _entries.add(entry)
+    return entry
 
 
-_wrapped_calls: WeakSet[Callable[..., Any]] = WeakSet()
+_entries: WeakSet[Callable[..., Any]] = WeakSet()
+
+
+def _adapt(cls: Any) -> None:
+    if cls.__call__ not in _entries:
+        cls.__call__ = _inside_attempt(cls.__call__)
 
 
 class AbortableTask(Task):  # type: ignore[misc]
@@ -58,14 +72,15 @@ class AbortableTask(Task):  # type: ignore[misc]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__call__ not in _wrapped_calls:
-            cls.__call__ = _inside_attempt(cls.__call__)  # type: ignore[method-assign]
+        _adapt(cls)
 
     @classmethod
     def on_bound(cls, app: Any) -> None:
         super().on_bound(app)
         extension_of(app).has_tasks = True
         if cls.run is not Task.run:
+            # Again, since task_annotations may have replaced a method.
+            _adapt(cls)
             make_plan(cls, cls.name or cls.__name__)
 
     @cached_property
@@ -104,7 +119,6 @@ class AbortableTask(Task):  # type: ignore[misc]
         outer = current_attempt.get()
         named = None if named is None else tenant_id(named)
         with _local_attempt(self, args or (), kwargs or {}, named, inherited or None) as attempt:
-            attempt.entered = False
             if outer and outer.task is self and options.get("retries"):
                 attempt.checkpoint = outer.checkpoint and Checkpoint(self, None, attempt.signal, outer.checkpoint)
             return super().apply(args, kwargs, *rest, **options)
@@ -198,13 +212,8 @@ def _attempt(task: AbortableTask) -> Attempt:
 
 
 def _call_in_attempt(
-    task: AbortableTask, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    task: AbortableTask, attempt: Attempt, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    attempt = current_attempt.get()
-    if attempt is None or attempt.entered or task.request.called_directly:
-        with _local_attempt(task, args, kwargs, None, inherited_tenant()):
-            return call(task, *args, **kwargs)
-    attempt.task, attempt.entered = task, True
     try:
         attempt.signal.raise_if_aborted()
         return call(task, *args, **kwargs)
@@ -234,7 +243,7 @@ def _local_attempt(
         extension = extension_of(task.app)
         tenant = Tenant(tenant, extension.tiers.resolve(tenant) or extension.settings.default_tier)
     attempt = Attempt(outer.signal if outer else AbortSignal(), tenant if isinstance(tenant, Tenant) else None)
-    attempt.task, attempt.entered = task, True
+    attempt.task = task
     attempt_token, tenant_token = current_attempt.set(attempt), ambient_tenant.set(tenant or "")
     try:
         yield attempt

@@ -1,0 +1,42 @@
+"""Nothing depends on who wraps a task, or in what order."""
+
+import functools
+
+import pytest
+from celery import Celery
+
+from celery_tenancy import TenantTask
+
+
+def passing_on(call):
+    return lambda *args, **kwargs: call(*args, **kwargs)
+
+
+def copying_names(call):
+    return functools.wraps(call)(passing_on(call))
+
+
+def straight_to_run(task, *args, **kwargs):
+    return task.run(*args, **kwargs)
+
+
+@pytest.mark.parametrize("wrap", [passing_on, copying_names])
+@pytest.mark.parametrize("wrapped", ["the base, first", "the base, later", "the task", "an annotation"])
+@pytest.mark.parametrize("call", [None, straight_to_run], ids=["inherited", "flask"])
+def test_a_call_runs_under_its_own_tenant(wrap, wrapped, call):
+    app = Celery(broker="memory://", set_as_current=False)
+    base = type("Base", (TenantTask,), {"__call__": call} if call else {})
+    if wrapped == "the base, first":
+        base.__call__ = wrap(base.__call__)
+    if wrapped == "an annotation":
+        app.conf.task_annotations = {"*": {"__call__": wrap(straight_to_run)}}
+
+    @app.task(base=base, bind=True, tenant_key="account", shared=False, lazy=False)
+    def nest(self, account, *others):
+        return [self.tenant, *(nest(*others) if others else ()), self.tenant]
+
+    if wrapped == "the base, later":
+        base.__call__ = wrap(base.__call__)
+    if wrapped == "the task":
+        type(nest).__call__ = wrap(type(nest).__call__)
+    assert nest(*"abc") == nest.apply([*"abc"]).get() == [*"abccba"]
