@@ -25,6 +25,8 @@ from .surfaces.limiter import AsyncRateLimiter, RateLimiter
 from .surfaces.tenancy import Tenancy
 from .tasks.abort import AbortSignal
 from .tasks.base import AbortableTask, RateLimitedTask, TenantTask
+from .tasks.logs import TenantLogFilter
+from .tasks.typed import tenant_task
 
 __version__ = "0.1.0"
 
@@ -61,10 +63,12 @@ __all__ = [
     "TenancyError",
     "Tenant",
     "TenantInfo",
+    "TenantLogFilter",
     "TenantTask",
     "current_tenant",
     "signals",
     "tenant_context",
+    "tenant_task",
 ]
 
 _patches.install()

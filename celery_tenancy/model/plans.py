@@ -74,6 +74,9 @@ class Use:
 
 
 class Plan:
+    #: The worker's ``--time-limit`` and ``--soft-time-limit``.
+    pool_limits: tuple[float | None, float | None] = (None, None)
+
     def __init__(
         self,
         task: str,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -40,6 +40,26 @@ class Tenant(str):
     @property
     def id(self) -> str:
         return str.__str__(self)
+
+
+class LocalTenant(Tenant):
+    """The tenant of a call or an eager run. Its tier is asked for only if something reads it."""
+
+    _ask: Callable[[str], str | None]
+
+    def __new__(cls, id: str, ask: Callable[[str], str | None]) -> LocalTenant:  # noqa: A002
+        tenant = str.__new__(cls, id)
+        tenant._ask = ask
+        return tenant
+
+    def __getattr__(self, name: str) -> str | None:
+        if name != "tier":
+            raise AttributeError(name)
+        self.tier = self._ask(self.id)
+        return self.tier
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tenant, (self.id, self.tier)
 
 
 def key_text(value: object) -> str | None:

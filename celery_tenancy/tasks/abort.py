@@ -7,9 +7,10 @@ import contextlib
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
+from ..app.event_loop import Run
 from ..model.errors import Aborted
 from ..model.text import Duration, seconds
 
@@ -63,26 +64,50 @@ class AbortSignal:
         with contextlib.suppress(ValueError):
             self._callbacks.remove(callback)
 
-    def run(self, awaitable: Awaitable[T]) -> T:
-        """Runs a coroutine to its end. If the signal fires first, it is cancelled and ``Aborted`` is raised."""
+    @contextlib.asynccontextmanager
+    async def scope(self) -> AsyncIterator[None]:
+        """The block is cancelled when the signal fires, and then raises ``Aborted``."""
+        self.raise_if_aborted()
+        loop = asyncio.get_running_loop()
+        task: Any = asyncio.current_task()
+        inside, cancelled = True, False
+        # Python 3.11 counts cancellations, so that one from elsewhere is not taken for ours.
+        earlier = task.cancelling() if hasattr(task, "uncancel") else None
 
-        async def guarded() -> T:
-            loop, work = asyncio.get_running_loop(), asyncio.ensure_future(awaitable)
+        def cancel() -> None:
+            nonlocal cancelled
+            cancelled = inside and task.cancel()
 
-            def cancel() -> None:
-                with contextlib.suppress(RuntimeError):  # the loop has just closed
-                    loop.call_soon_threadsafe(work.cancel)
+        def on_abort() -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's own loop has just closed
+                loop.call_soon_threadsafe(cancel)
 
-            self.add_callback(cancel)
+        self.add_callback(on_abort)
+        try:
             try:
-                return await work
-            except asyncio.CancelledError:
-                self.raise_if_aborted()
-                raise
+                yield
             finally:
-                self.remove_callback(cancel)
+                inside = False
+                self.remove_callback(on_abort)
+                is_ours = cancelled and (earlier is None or task.uncancel() <= earlier)
+        except asyncio.CancelledError:
+            if not is_ours:
+                raise
+        if is_ours:
+            raise Aborted(self.reason or REVOKED)
 
-        return asyncio.run(guarded())
+    def run(self, awaitable: Awaitable[T]) -> T:
+        """Runs a coroutine on the process's loop. If the signal fires first, it is cancelled and raises ``Aborted``."""
+        run = Run(awaitable)
+
+        def cancel() -> None:
+            run.cancel(Aborted(self.reason or REVOKED))
+
+        self.add_callback(cancel)
+        try:
+            return run.finish()
+        finally:
+            self.remove_callback(cancel)
 
     def fire(self, reason: str) -> None:
         """Workers call this. A test may too."""

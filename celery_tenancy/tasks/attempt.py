@@ -26,6 +26,8 @@ class Attempt:
     task: Any = None
     #: The first of the task's ``__call__`` methods that was entered. Entering it again is a new, local attempt.
     entry: object = None
+    #: The task was called as a function.
+    is_call = False
     #: Celery is sending or storing what follows from the task. Giving up on that would lose work.
     concluding = False
     called_retry = False

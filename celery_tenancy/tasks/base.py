@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, wraps
-from typing import TYPE_CHECKING, Any
+from types import CoroutineType, GenericAlias
+from typing import TYPE_CHECKING, Any, Generic
 from weakref import WeakSet
 
 import celery
 from celery.exceptions import TaskPredicate
 from kombu.utils.imports import symbol_by_name
 
+from ..app.event_loop import off_loop, running_loop
 from ..app.extension import extension_of
+from ..compat import schemas
 from ..model.errors import Interruption
 from ..model.limits import Limit, RetryAfter
 from ..model.plans import Plan
-from ..model.tenants import INHERITED, TENANT, Tenant, ambient_tenant, carried_tenant, inherited_tenant, tenant_id
+from ..model.tenants import (
+    INHERITED,
+    TENANT,
+    LocalTenant,
+    Tenant,
+    ambient_tenant,
+    carried_tenant,
+    inherited_tenant,
+    tenant_id,
+)
+from ..model.text import whole_number
+from . import coroutines
 from .abort import REVOKED, AbortSignal
 from .attempt import Attempt, current_attempt
 from .checkpoints import Checkpoint
@@ -24,9 +38,17 @@ from .declarations import STRATEGY, make_plan
 from .outages import make_insistent
 
 if TYPE_CHECKING:
+    from celery.canvas import Signature
+    from celery.result import AsyncResult
+    from typing_extensions import ParamSpec, TypeVar
+
     Task: Any = celery.Task
+    P = ParamSpec("P", default=...)
+    R = TypeVar("R", default=Any)
 else:
-    Task = celery.Task
+    from typing import ParamSpec, TypeVar
+
+    Task, P, R = celery.Task, ParamSpec("P"), TypeVar("R")
 
 #: The header that carries the ``max_retries`` of one call.
 MAX_RETRIES = "tenancy_max_retries"
@@ -47,8 +69,9 @@ def _inside_attempt(call: Callable[..., Any]) -> Callable[..., Any]:
         if attempt is not None and attempt.task is task and attempt.entry not in (None, entry):
             return call(task, *args, **kwargs)
         with _local_attempt(task, args, kwargs, None, inherited_tenant()) as attempt:
-            attempt.entry = entry
-            return call(task, *args, **kwargs)
+            attempt.entry, attempt.is_call = entry, True
+            result = call(task, *args, **kwargs)
+            return coroutines.complete(result) if type(result) is CoroutineType else result
 
     _entries.add(entry)
     return entry
@@ -60,15 +83,33 @@ _entries: WeakSet[Callable[..., Any]] = WeakSet()
 def _adapt(cls: Any) -> None:
     if cls.__call__ not in _entries:
         cls.__call__ = _inside_attempt(cls.__call__)
+    coroutines.adapt(cls)
+    for name in ("delay_on_commit", "apply_async_on_commit"):
+        # Celery's base class for Django may come first among the bases, and knows nothing of tenants or guards.
+        if getattr(cls, name).__module__ == "celery.contrib.django.task":
+            setattr(cls, name, getattr(AbortableTask, name))
 
 
-class AbortableTask(Task):  # type: ignore[misc]
+class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
     """A task that runs at least once, hears revoke and shutdown, and can resume from a checkpoint."""
 
     Strategy = STRATEGY
 
     #: How often the task is started in all, if its process or worker keeps dying.
     max_deliveries: int = 3
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        def delay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]: ...
+        def si(self, /, *args: P.args, **kwargs: P.kwargs) -> Signature[R]: ...
+
+    else:
+        __class_getitem__ = classmethod(GenericAlias)
+
+        @_inside_attempt
+        def __call__(self, /, *args, **kwargs):
+            return super().__call__(*args, **kwargs)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -81,7 +122,12 @@ class AbortableTask(Task):  # type: ignore[misc]
         if cls.run is not Task.run:
             # Again, since task_annotations may have replaced a method.
             _adapt(cls)
+            schemas.add_base(cls)
             make_plan(cls, cls.name or cls.__name__)
+
+    def start_strategy(self, app: Any, consumer: Any, **options: Any) -> Any:
+        self._tenancy.pool_limits = consumer.pool.options.get("timeout"), consumer.pool.options.get("soft_timeout")
+        return super().start_strategy(app, consumer, **options)
 
     @cached_property
     def _tenancy(self) -> Plan:
@@ -102,23 +148,37 @@ class AbortableTask(Task):  # type: ignore[misc]
         _checkpoint(self).save(value)
         self.abort_signal.raise_if_aborted()
 
+    async def acheckpoint(self, value: object) -> None:
+        """``checkpoint``, without blocking the loop."""
+        _checkpoint(self)
+        await off_loop(partial(self.checkpoint, value))
+
     @property
     def last_checkpoint(self) -> Any:
         return _checkpoint(self).last()
 
-    @_inside_attempt
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(*args, **kwargs)
+    async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
+        """``delay``, without blocking the loop."""
+        return await coroutines.send_off_loop(lambda: self.delay(*args, **kwargs))
+
+    async def aapply_async(self, *args: Any, **options: Any) -> AsyncResult[R]:
+        """``apply_async``, without blocking the loop."""
+        return await coroutines.send_off_loop(partial(self.apply_async, *args, **options))  # type: ignore[no-any-return]
 
     def apply(self, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
         headers = dict(options.get("headers") or {})
         named = options.get(TENANT, None if options.get("retries") else headers.get(TENANT))
         inherited = options.get(INHERITED, carried_tenant(headers) or inherited_tenant())
-        if "max_retries" in options:
-            options["headers"] = {**headers, MAX_RETRIES: options["max_retries"]}
+        if schemas.is_in_use():
+            inherited = schemas.schema_tenant(schemas.with_schema(headers), inherited)
+        if options.get("max_retries") is not None:
+            options["headers"] = {**headers, MAX_RETRIES: whole_number("max_retries", options["max_retries"], least=0)}
         outer = current_attempt.get()
         named = None if named is None else tenant_id(named)
         with _local_attempt(self, args or (), kwargs or {}, named, inherited or None) as attempt:
+            # What a real send would refuse must not pass in a test.
+            self._tenancy.groups(args or (), kwargs or {}, ambient_tenant.get() or None)
+            self._tenancy.costs(args or (), kwargs or {})
             if outer and outer.task is self and options.get("retries"):
                 attempt.checkpoint = outer.checkpoint and Checkpoint(self, None, attempt.signal, outer.checkpoint)
             return super().apply(args, kwargs, *rest, **options)
@@ -167,23 +227,23 @@ class AbortableTask(Task):  # type: ignore[misc]
     def override_max_retries(self) -> None:
         _attempt(self).max_retries = None
 
-    def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
+    def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """``delay``, once Django's transaction commits."""
         self.apply_async_on_commit(args, kwargs)
 
-    def apply_async_on_commit(self, *args: Any, **options: Any) -> None:
-        """``apply_async``, once Django's transaction commits. The tenant is the one in force now."""
+    def apply_async_on_commit(self, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> None:
+        """``apply_async``, once Django's transaction commits. The tenant is named now, and the guards refuse now."""
         options.setdefault(INHERITED, inherited_tenant() or "")
-        symbol_by_name("django.db.transaction:on_commit")(partial(self.apply_async, *args, **options))
+        symbol_by_name("django.db.transaction:on_commit")(partial(self.apply_async, args, kwargs, *rest, **options))
 
 
-class RateLimitedTask(AbortableTask):
+class RateLimitedTask(AbortableTask[P, R]):
     """Adds ``limits``. Over a limit the task waits: it is never dropped, and spends no retry."""
 
     limits: Sequence[Limit] = ()
 
 
-class TenantTask(RateLimitedTask):
+class TenantTask(RateLimitedTask[P, R]):
     """Adds tenants, tiers and fair scheduling."""
 
     #: The name of the argument that holds the tenant's id, or a function of the task's arguments.
@@ -216,7 +276,9 @@ def _call_in_attempt(
 ) -> Any:
     try:
         attempt.signal.raise_if_aborted()
-        return call(task, *args, **kwargs)
+        result = call(task, *args, **kwargs)
+        # A decorator or a __call__ may hide that the task is asynchronous.
+        return coroutines.complete(result) if type(result) is CoroutineType else result
     except RetryAfter as wait:
         wait.limit = wait.limit and task._tenancy.name_of(wait.limit)
         raise
@@ -239,9 +301,13 @@ def _local_attempt(
 ) -> Iterator[Attempt]:
     """A call or an eager run shares its caller's abort signal, and needs no Redis."""
     outer, tenant = current_attempt.get(), task._tenancy.tenant(args, kwargs, named, inherited)
-    if tenant and task._tenancy.has_tenant and not getattr(tenant, "tier", None):
-        extension = extension_of(task.app)
-        tenant = Tenant(tenant, extension.tiers.resolve(tenant) or extension.settings.default_tier)
+    if outer and outer.tenant and outer.tenant == tenant:
+        tenant = outer.tenant
+    elif tenant and task._tenancy.has_tenant:
+        tenant = LocalTenant(tenant, extension_of(task.app).tiers.for_local_run)
+        if task._tenancy.is_async and not running_loop():
+            # The coroutine would have to ask on another thread, outside the caller's transaction.
+            _ = tenant.tier
     attempt = Attempt(outer.signal if outer else AbortSignal(), tenant if isinstance(tenant, Tenant) else None)
     attempt.task = task
     attempt_token, tenant_token = current_attempt.set(attempt), ambient_tenant.set(tenant or "")

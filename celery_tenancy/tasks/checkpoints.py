@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from typing import Any
 
 from kombu import serialization
@@ -29,10 +30,8 @@ class Checkpoint:
         self.task, self.grant, self.signal = task, grant, signal
         self._value: Any = earlier._value if earlier else _UNREAD
         self._unsaved: bytes | None = None
-
-    def _owner(self) -> list[Any]:
-        # A replacement has the id of the task it replaces, and must not take over its checkpoint.
-        return [self.task.name, self.task.request.replaced_task_nesting]
+        # A save that a cancelled coroutine began may still be under way on another thread.
+        self._lock = threading.RLock()
 
     def save(self, value: object) -> None:
         try:
@@ -43,24 +42,27 @@ class Checkpoint:
             ) from error
         if len(body) > LARGEST_CHECKPOINT:
             raise InvalidCheckpoint(f"The checkpoint is {len(body)} bytes; the limit is {LARGEST_CHECKPOINT} (1 MiB).")
-        self._value = value
-        if self.grant:
-            was_saved = self._unsaved is None
-            self._unsaved = Envelope({"owner": self._owner()}, {}, content_type, encoding, body).pack()
-            try:
-                self.flush(insist=False)
-            except OperationalError as error:
-                if was_saved:
-                    logger.warning(
-                        "%s goes on, and its checkpoint is saved when Redis is back: %s", self.task.name, error
-                    )
+        with self._lock:
+            self._value = value
+            if self.grant:
+                self._store(Envelope({}, {}, content_type, encoding, body).pack())
+
+    def _store(self, packed: bytes) -> None:
+        was_saved, self._unsaved = self._unsaved is None, packed
+        try:
+            self.flush(insist=False)
+        except OperationalError as error:
+            if was_saved:
+                logger.warning("%s goes on, and its checkpoint is saved when Redis is back: %s", self.task.name, error)
 
     def flush(self, *, insist: bool) -> None:
-        if self.grant and self._unsaved is not None:
-            answer = work.save_checkpoint(extension_of(self.task.app).store, self.grant, self._unsaved, insist=insist)
-            self._unsaved = None
-            if answer != "saved":
-                self.signal.fire(answer)
+        with self._lock:
+            if self.grant and self._unsaved is not None:
+                store = extension_of(self.task.app).store
+                answer = work.save_checkpoint(store, self.grant, self._unsaved, insist=insist)
+                self._unsaved = None
+                if answer != "saved":
+                    self.signal.fire(answer)
 
     def last(self) -> Any:
         if self._value is _UNREAD:
@@ -68,7 +70,7 @@ class Checkpoint:
             packed = grant and insist(lambda: work.load_checkpoint(extension_of(task.app).store, grant))
             saved = Envelope.unpack(packed) if packed else None
             self._value = None
-            if saved and saved.headers["owner"] == self._owner():
+            if saved:
                 accept = serialization.prepare_accept_content([*task.app.conf.accept_content, task.serializer])
                 self._value = serialization.loads(saved.body, saved.content_type, saved.content_encoding, accept)
         return self._value

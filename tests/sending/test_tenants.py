@@ -179,6 +179,7 @@ def test_the_resolver_is_cached_and_a_failure_keeps_the_last_tier(make_fleet, mo
 
     monkeypatch.setattr(tiers, "TIER_CACHE_SECONDS", 0)
     assert [tier_after_a_send("acme") for _ in range(3)] == ["pro"] * 3
+    fleet.keyed.delay("acme")
     monkeypatch.undo()
     assert [tier_after_a_send("acme") for _ in range(3)] == ["enterprise"] * 3
     assert tier_after_a_send("new") == "free"
