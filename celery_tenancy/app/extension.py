@@ -8,9 +8,11 @@ from typing import Any
 import celery
 from kombu.utils.imports import symbol_by_name
 
-from ..compat import private
+from ..compat import django_threads, private
 from ..model.settings import Settings, given_settings, parse_settings
+from ..model.text import match
 from ..store.connection import Store
+from ..store.tiers import known_tiers
 from .connections import is_redis, open_store
 from .queues import Queues
 from .tiers import Tiers
@@ -46,6 +48,8 @@ class Extension:
 
     @cached_property
     def settings(self) -> Settings:
+        if any(match(name, ["tenancy_tier_resolver"]) for name, _ in self._given):
+            django_threads.set_up()  # The resolver may read models.
         return parse_settings(self._given)
 
     @cached_property
@@ -87,7 +91,7 @@ class Extension:
 
     @cached_property
     def tiers(self) -> Tiers:
-        return Tiers(self.settings)
+        return Tiers(self.settings, lambda tenants: known_tiers(self.store, tenants))
 
     @cached_property
     def queues(self) -> Queues:

@@ -63,8 +63,9 @@ class Breaker:
 
 
 class Resolver:
-    def __init__(self, function: Callable[[str], object], settings: Settings) -> None:
-        self._function, self._settings = function, settings
+    def __init__(self, function: Callable[[str], object], settings: Settings, clock: Callable[[], float]) -> None:
+        """``clock`` dates the answers. Waits are by the real one."""
+        self._function, self._settings, self._clock = function, settings, clock
         self.breaker = Breaker()
         self._threads: list[threading.Thread] = []
         self._logged_at: dict[type, float] = {}
@@ -110,7 +111,7 @@ class Resolver:
             logger.error("tenancy_tier_resolver failed for tenant %r, which keeps its tier.", tenant, exc_info=error)
 
     def _ask_here(self, tenant: str) -> Answer:
-        asked_at = time.monotonic()
+        asked_at = self._clock()
         try:
             given = self._call(tenant)
         except Exception as error:

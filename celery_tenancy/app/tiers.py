@@ -24,6 +24,11 @@ NO_ANSWER = (None, 0.0)
 SentTier = tuple[str | None, float]
 
 
+def _now() -> float:
+    """The test kit moves this module's clock."""
+    return time.monotonic()
+
+
 def _is_fresh(answer: Answer | None) -> bool:
     return answer is not None and time.monotonic() - answer.asked_at < TIER_CACHE_SECONDS
 
@@ -48,7 +53,7 @@ class Tiers:
     ) -> None:
         """``in_store`` gives the answers that Redis has."""
         self._settings, self._in_store = settings, in_store
-        self._resolver = Resolver(settings.tier_resolver, settings) if settings.tier_resolver else None
+        self._resolver = Resolver(settings.tier_resolver, settings, _now) if settings.tier_resolver else None
         self._answers: OrderedDict[str, Answer] = OrderedDict()
         self._failed_at: OrderedDict[str, float] = OrderedDict()
 

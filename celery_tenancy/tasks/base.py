@@ -11,7 +11,6 @@ from weakref import WeakSet
 
 import celery
 from celery.exceptions import TaskPredicate
-from kombu.utils.imports import symbol_by_name
 
 from ..app.event_loop import off_loop, running_loop
 from ..app.extension import extension_of
@@ -35,6 +34,7 @@ from .abort import REVOKED, AbortSignal
 from .attempt import Attempt, current_attempt
 from .checkpoints import Checkpoint
 from .declarations import STRATEGY, make_plan
+from .on_commit import send_on_commit
 from .outages import make_insistent
 
 if TYPE_CHECKING:
@@ -233,8 +233,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     def apply_async_on_commit(self, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> None:
         """``apply_async``, once Django's transaction commits. The tenant is named now, and the guards refuse now."""
-        options.setdefault(INHERITED, inherited_tenant() or "")
-        symbol_by_name("django.db.transaction:on_commit")(partial(self.apply_async, args, kwargs, *rest, **options))
+        send_on_commit(self, args, kwargs, rest, options)
 
 
 class RateLimitedTask(AbortableTask[P, R]):

@@ -6,6 +6,14 @@ import pytest
 from celery import Celery
 
 from celery_tenancy import TenantTask
+from tests.harness.scenarios import run_scenario, scenarios_in
+
+WRAPPED = "tests.libraries.wrapped_scenarios"
+
+
+@pytest.mark.parametrize("name", scenarios_in(WRAPPED))
+def test_with_the_real_sdks(cleanup, tmp_path, redis_server, name):
+    run_scenario(cleanup, tmp_path, WRAPPED, name, REDIS_URL=redis_server.url)
 
 
 def passing_on(call):

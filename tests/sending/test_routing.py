@@ -1,6 +1,5 @@
 """A task goes where plain Celery sends it, and starts in the order that its broker would give."""
 
-
 import pytest
 from celery import Celery
 from celery.exceptions import Reject
