@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..model.settings import STRICT, WEIGHTED
 
-# A tier stops adding to a queue's weight after this many tasks from the queue without one of its own.
-TIER_MEMORY = 256
 # The most turns that a queue can have in hand. Some is needed, or refunds would be lost.
 CREDIT = 4
 
@@ -19,8 +17,6 @@ class _Share:
     clock: float = 0
     estimate: float = 10
     weight: float = 1
-    turns: int = 0
-    tiers: dict[str, tuple[float, int]] = field(default_factory=dict)
 
 
 class Shares:
@@ -31,11 +27,8 @@ class Shares:
         self._shares: defaultdict[str, _Share] = defaultdict(_Share)
         self._floor = 0.0
 
-    def weigh(self, queue: str, tier: str, weight: float) -> None:
-        """A queue weighs as much as the tiers that were lately served from it."""
-        share = self._shares[queue]
-        share.tiers[tier] = (weight, share.turns)
-        share.weight = sum(weight for weight, turn in share.tiers.values() if share.turns - turn <= TIER_MEMORY)
+    def weigh(self, queue: str, weight: float) -> None:
+        self._shares[queue].weight = weight
 
     def stride(self, queue: str) -> float:
         share = self._shares[queue]
@@ -55,7 +48,6 @@ class Shares:
         share, clock = self._shares[queue], self.clock(queue)
         self._floor = max(self._floor, clock)
         share.clock = clock + self.stride(queue)
-        share.turns += 1
         return share.estimate
 
     def correct(self, queue: str, estimate: float, runtime: float | None) -> None:

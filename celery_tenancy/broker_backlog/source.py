@@ -154,7 +154,7 @@ class BrokerSource:
     def _sort_arrivals(self) -> None:
         while self._arrivals:
             delivery = self._arrivals.popleft()
-            self._shares.weigh(delivery.queue, "", self._weight_of(delivery.queue))
+            self._shares.weigh(delivery.queue, self._weight_of(delivery.queue))
             self._holding.add(delivery)
 
     def fill(self, free: int) -> None:

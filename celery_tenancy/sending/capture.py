@@ -241,7 +241,8 @@ def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
             if options.get("max_retries") is not None:
                 most = whole_number("max_retries", options.pop("max_retries"), least=0)
                 options["headers"] = {**(options.get("headers") or {}), MAX_RETRIES: most}
-            _read_durations(options)
+            if "countdown" in options or options.get("expires") is not None:
+                _read_durations(options)
             _add_reprs(args or (), kwargs, options)
         if not (current_batch.get() or ((ours or is_concluding()) and extension.is_own_broker(options))):
             return original(app, name, args, kwargs, **options) if pending is None else None

@@ -45,10 +45,10 @@ def assign_tenant(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) ->
         # Sentry puts a copy of the headers here, which Celery then takes for the request's.
         own["headers"] = {**nested, **own}
     options["headers"] = {**headers, **own}
-    # A chain that inherited nothing says so with False, and each link then follows the one before it.
-    passed_on = {"chain": inherited_tenant() or False, "link": inherited or tenant, "link_error": inherited or tenant}
-    for later, heritage in passed_on.items():
+    for later in ("chain", "link", "link_error"):
         if options.get(later):
+            # A chain that inherited nothing says so with False, and each link then follows the one before it.
+            heritage = (inherited_tenant() or False) if later == "chain" else inherited or tenant
             signatures = [options[later]] if isinstance(options[later], Mapping) else maybe_list(options[later])
             options[later] = [inheriting(signature, heritage and str(heritage)) for signature in signatures]
     return tenant

@@ -245,8 +245,18 @@ class _Client(redis.Redis):
         return pipeline
 
     def pubsub(self, **options: Any) -> Any:
-        self.connection_pool = self._store.primary.find()
-        return super().pubsub(**options)
+        primary = self._store.primary
+        pool = self.connection_pool = primary.find()
+        subscription: Any = super().pubsub(**options)
+
+        def get_message(**options: Any) -> Any:
+            # Any node relays a notice, but a script learns that it was heard only if that was on its own.
+            if primary.pool is not pool:
+                raise exceptions.ConnectionError("The store has moved to another node.")
+            return type(subscription).get_message(subscription, **options)
+
+        subscription.get_message = get_message
+        return subscription
 
 
 class Store:

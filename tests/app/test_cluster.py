@@ -69,6 +69,7 @@ def test_every_task_runs_once_while_the_slot_moves_and_its_primary_is_replaced(c
                 move(3)
                 until(lambda: {"errorstat_ASK", "errorstat_TRYAGAIN"} & set(source.info("errorstats")), "a refusal")
             goes_on()
+            until(lambda: cluster.owner(TAG).client.pubsub_channels(), "the worker to listen on the new node")
             cluster.fail_over(TAG)
             goes_on()
         finally:

@@ -1,6 +1,7 @@
 """What is particular to tasks that wait in the broker."""
 
 import os
+import re
 import signal
 import time
 from collections import Counter
@@ -88,7 +89,7 @@ def test_a_task_held_back_20_times_runs_once_and_its_message_does_not_grow(any_f
             3,
         )
         assert message.headers["expires"]
-    early, late = ({name for name in each.headers if not name.startswith(("x-", "redelivered"))} for each in seen)
+    early, late = ({name for name in each.headers if not re.search("^x-|redelivered", name)} for each in seen)
     assert early == late
     assert seen[0].delivery_info["routing_key"] == seen[1].delivery_info["routing_key"]
     fleet.tenancy.override("acme", rate_limit=None)

@@ -101,7 +101,6 @@ def add_dead_letters(project):
     def rejects():
         if not project.is_open("mended"):
             raise Reject(requeue=False)
-        return "done"
 
 
 def dead_letters(fleet, connection):
@@ -125,7 +124,7 @@ def test_a_rejected_task_is_dead_lettered_under_its_own_key_and_can_come_back(an
         fleet.open("mended")
         same = {name: getattr(letters[0], name) for name in ("headers", "content_type", "content_encoding")}
         connection.Producer().publish(letters[0].body, routing_key=fleet.app.conf.task_default_queue, **same)
-    assert results[0].get(PATIENCE) == "done"
+    fleet.wait_status(results[0], "COMPLETED")
 
 
 @on_rabbitmq
