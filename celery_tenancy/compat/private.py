@@ -11,6 +11,7 @@ from typing import Any
 from celery import _state as celery_state
 from celery import canvas
 from celery.app import utils as app_utils
+from celery.utils import functional
 from kombu.transport.pyamqp import Channel as AmqpChannel
 from kombu.transport.redis import QoS as RedisQoS
 from kombu.transport.virtual import QoS as VirtualQoS
@@ -52,6 +53,11 @@ def redis_pool(connection: Any) -> Any:
 def redis_options(connection: Any) -> dict[str, Any]:
     """What kombu would make its pool from."""
     return dict(_unconnected_channel(connection)._connparams())
+
+
+def is_still_generating(members: Any) -> bool:
+    """Whether a canvas's members come from a generator that has more to give."""
+    return isinstance(members, functional._regen) and not members._regen__done  # type: ignore[attr-defined]
 
 
 def all_apps() -> list[Any]:

@@ -121,8 +121,8 @@ class Send:
     retry_policy: dict[str, Any] | None = None
     #: What the guards have yet to allow: the job, or an outline of the one that a worker will make.
     check: Job | None = None
-    #: The guards allowed it before it had a message, so nothing has yet seen that Redis has room for that.
-    needs_room: bool = False
+    #: A full Redis may refuse it, even if the guards allowed it before it had a message.
+    is_new: bool = False
 
 
 def _pauses(policy: dict[str, Any] | None) -> Iterator[float]:
@@ -187,12 +187,19 @@ class Backlog:
 
     def deliver(self, sends: list[Send], producer: Any = None, *, accepted: bool = False) -> None:
         """Nothing is published unless every job is accepted."""
-        jobs, policy = [send.job for send in sends if send.job], sends[0].retry_policy
-        checks = [] if accepted else [send.check for send in sends if send.check]
-        in_one_step = bool(checks) and all(send.check is send.job for send in sends)
+        jobs, checks, in_one_step, needs_room = [], [], True, False
+        for send in sends:
+            job, check = send.job, None if accepted else send.check
+            if job:
+                jobs.append(job)
+            if check:
+                checks.append(check)
+            in_one_step = in_one_step and check is job
+            needs_room = needs_room or (send.is_new and check is None)
+        policy = sends[0].retry_policy
         if checks and not in_one_step:
             self.check(checks, policy)
-        if not accepted and any(send.needs_room for send in sends):
+        if needs_room:
             bodies.check_room(self.store, sum(len(job.message) + JOB_OVERHEAD for job in jobs))
         attempt = current_attempt.get()
         if attempt and attempt.grant and attempt.handing_over == "retried":

@@ -28,7 +28,7 @@ class _Part:
 class Batch:
     """The sends of one group or chord, held until its last member is made."""
 
-    def __init__(self, since: float, may_stream: bool, guard: bool | None) -> None:
+    def __init__(self, since: float, may_stream: Callable[[], bool], guard: bool | None) -> None:
         #: The ``guard`` option, for members without their own.
         self.guard = guard
         self._parts: dict[Backlog, _Part] = {}
@@ -48,7 +48,7 @@ class Batch:
         part.postponed.append(announce_and_add)
 
     def member_made(self, producer: Any) -> None:
-        if time.monotonic() - self._last_added > SLOW_GENERATOR and self._may_stream:
+        if time.monotonic() - self._last_added > SLOW_GENERATOR and self._may_stream():
             self.flush(producer)
         self._last_added = time.monotonic()
 
@@ -67,7 +67,7 @@ current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=No
 
 
 @contextlib.contextmanager
-def batched(since: float, may_stream: bool, guard: bool | None) -> Iterator[None]:
+def batched(since: float, may_stream: Callable[[], bool], guard: bool | None) -> Iterator[None]:
     if current_batch.get():
         yield
         return

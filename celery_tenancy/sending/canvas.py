@@ -11,6 +11,7 @@ from celery import group
 from celery import signature as make_signature
 
 from ..app.extension import GUARD, extension_of
+from ..compat import private
 from ..model.tenants import INHERITED, TENANT, ambient_tenant, inherited_tenant, tenant_id
 from .batches import batched
 
@@ -44,7 +45,10 @@ def _whole(canvas: Any, options: dict[str, Any]) -> contextlib.AbstractContextMa
     if GUARD in canvas.options:
         # Celery would pass it on to a chord's callback, which is accepted along with the members.
         options[GUARD] = None
-    return batched(since, not extension.settings.has_send_guards, guard)
+    members = canvas.tasks.tasks if isinstance(canvas.tasks, group) else canvas.tasks
+    return batched(
+        since, lambda: private.is_still_generating(members) and not extension.settings.has_send_guards, guard
+    )
 
 
 def _owned_by(signature: Any, tenant: str) -> Any:

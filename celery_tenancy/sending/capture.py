@@ -194,7 +194,7 @@ class Capture:
             send = Send(None, body, options)
         if self._guarded and not self._checked:
             send.check = send.job or self._check_of(*as_protocol_2(body, None)[0][:2])
-        send.needs_room = self._guarded and self._checked
+        send.is_new = self._guarded
         send.retry_policy = options["retry_policy"] if options["retry"] else None
         return send
 

@@ -12,6 +12,7 @@ from celery import Celery, chain, signature
 from celery.app.amqp import AMQP, Queues
 from celery.backends.base import Backend
 from celery.concurrency import asynpool, gevent, thread
+from celery.utils.functional import regen
 from celery.worker.consumer.tasks import Tasks
 from celery.worker.request import Request
 from kombu.transport import virtual
@@ -44,6 +45,7 @@ def test_no_other_module_touches_a_private_attribute():
         (gevent.TaskPool, "self._pool"),
         (AMQP, "_create_task_sender("),
         (Queues, "self._consume_from"),
+        (type(regen(iter(()))), "self.__done"),
         (kombu.Consumer, "self._active_tags"),
         (virtual.Message, "self._raw"),
         (RedisChannel, "_connparams( self.connection._deliver("),

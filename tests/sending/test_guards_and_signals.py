@@ -18,6 +18,7 @@ from celery_tenancy import (
     StoreUnavailable,
 )
 from celery_tenancy.app.extension import extension_of
+from celery_tenancy.sending import batches
 from tests.harness.processes import PATIENCE
 
 ROOM_FOR_TWO = {"free": {"max_backlog": 2}}
@@ -90,6 +91,17 @@ def test_a_canvas_that_redis_has_no_room_for_is_refused_whoever_listens(make_fle
     with pytest.raises(StoreUnavailable, match="is full"):
         group(fleet.keyed.s("acme", "x" * 50_000) for _ in range(200)).delay()
     assert fleet.tenancy.tenants() == []
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_however_slowly_a_chord_is_made_it_does_not_overfill_redis(make_fleet, monkeypatch, kind):
+    monkeypatch.setattr(batches, "SLOW_GENERATOR", 0)
+    fleet = make_fleet()
+    fleet.redis.client.config_set("maxmemory", "8mb")
+    members = [fleet.keyed.s("acme", "x" * 300_000) for _ in range(40)]
+    with pytest.raises(StoreUnavailable, match="is full"):
+        chord(kind(members), fleet.work.s()).delay()
+    assert bool(fleet.tenancy.tenants()) == (kind is iter)
 
 
 def test_a_refused_send_leaves_no_subscription_to_its_result(make_fleet):
