@@ -26,7 +26,9 @@ from tests.harness.processes import ROOT
 
 
 def test_no_other_module_touches_a_private_attribute():
-    pattern = re.compile(r"(?<!self)(?<!cls)(?<!earlier)(?<!os)\._(?!_|make|replace|fields|tenancy|pool\")[a-z]\w*")
+    # Not counted: our own objects, and what Python documents despite its underscore.
+    ours, documented = r"(?<!self)(?<!cls)(?<!earlier)(?<!tenant)", "make|replace|fields|[gs]et_running_loop"
+    pattern = re.compile(rf"{ours}(?<!os)\._(?!_|{documented}|tenancy|pool\")[a-z]\w*")
     package = ROOT / "celery_tenancy"
     touched = {path.relative_to(package): pattern.findall(path.read_text()) for path in package.rglob("*.py")}
     assert {path.parts[0] for path, found in touched.items() if found} == {"compat"}, {

@@ -93,15 +93,15 @@ def test_a_canvas_that_redis_has_no_room_for_is_refused_whoever_listens(make_fle
     assert fleet.tenancy.tenants() == []
 
 
-@pytest.mark.parametrize("kind", [list, iter])
-def test_however_slowly_a_chord_is_made_it_does_not_overfill_redis(make_fleet, monkeypatch, kind):
+@pytest.mark.parametrize("streams", [False, True])
+def test_however_slowly_a_canvas_is_made_it_does_not_overfill_redis(make_fleet, monkeypatch, streams):
     monkeypatch.setattr(batches, "SLOW_GENERATOR", 0)
     fleet = make_fleet()
     fleet.redis.client.config_set("maxmemory", "8mb")
     members = [fleet.keyed.s("acme", "x" * 300_000) for _ in range(40)]
     with pytest.raises(StoreUnavailable, match="is full"):
-        chord(kind(members), fleet.work.s()).delay()
-    assert bool(fleet.tenancy.tenants()) == (kind is iter)
+        (group(iter(members)) if streams else chord(members, fleet.work.s())).delay()
+    assert bool(fleet.tenancy.tenants()) == streams
 
 
 def test_a_refused_send_leaves_no_subscription_to_its_result(make_fleet):
