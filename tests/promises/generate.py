@@ -252,6 +252,16 @@ def starving(dice):
     return Scenario(code, workers, actions, horizon=15_000 * scale, unlucky="needy")
 
 
+def pressing(dice):
+    """Tasks that need several busy caps never stop coming, so each cap is asked to keep room all the time."""
+    named = {f"limit{number}": Limit(cap=1) for number in range(dice.randint(2, 3))}
+    tasks = {name: Task((name,)) for name in named} | {"needy": Task(tuple(named))}
+    sends = [Send(f"free-{name}", name, dice.randrange(400, 900)) for name in named]
+    sends += [Send(f"free-{number}", "needy", 20) for number in range(dice.randint(1, 3))]
+    actions = [(dice.randrange(300), "stream", Stream(send, 3)) for send in sends]
+    return Scenario(Code({"free": Terms()}, tasks, named), [(["celery"], 8)], actions, horizon=50_000)
+
+
 def flood(dice, size=300, brings=None):
     """One tenant brings a great many of something, all at one moment, beside a bystander."""
     brings = brings or dice.one_of("windows", "countdowns", "expiries", "refiling", "spinners", "failures")
@@ -277,7 +287,10 @@ def flood(dice, size=300, brings=None):
     return Scenario(code, [(["celery"], dice.randint(2, 4))], actions, horizon=horizon, bystander="quiet-1")
 
 
-KINDS = (limits, steered, deployed, shares, crowd, swarm, steered, deployed, starving, flood)
+KINDS = (
+    *(limits, steered, deployed, shares, crowd, swarm, steered, deployed, starving, flood),
+    *(limits, steered, deployed, shares, crowd, limits, pressing, deployed, starving, flood),
+)
 
 
 def scenario_of(seed):

@@ -20,7 +20,7 @@ PATIENCE = 150
 #: A bystander may wait this long, beyond three of the longest runs.
 UNDISTURBED = 60
 #: About 10 ms of Redis's time.
-MOST_COMMANDS = 2500
+MOST_COMMANDS = 1500
 #: While calls take time, each task costs the reference this much more: a claim, its reply and a settlement.
 ROUND_TRIPS = 3
 

@@ -144,7 +144,7 @@ class RealFleet:
 
     def end(self, run, ending):
         outcome = Postponed(ending.milliseconds, ending.limit) if isinstance(ending, Wait) else OUTCOMES[ending]()
-        self._attempts.pop(run).stop(outcome, (run.ended_at - run.at) / 1000)
+        self._attempts.pop(run).stop(outcome, max(run.ended_at - run.at, 0.1) / 1000)
 
     def was_told_to_abort(self, run):
         return self._attempts[run].abort_reason == "revoked"
