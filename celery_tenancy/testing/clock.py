@@ -12,11 +12,13 @@ from ..store import clock, reports
 from ..store.connection import Store
 
 #: Elsewhere the package waits for real things, such as a connection, and keeps the real clock.
-FOLLOWERS = ("celery_tenancy.worker.", "celery_tenancy.bootstep.", "celery_tenancy.app.tiers")
+WORKER = ("celery_tenancy.worker.", "celery_tenancy.bootstep.")
+#: These pass the ages of tiers between them, so they have to read one clock.
+WORKER_AND_SENDER = (*WORKER, "celery_tenancy.app.tiers", "celery_tenancy.store.tiers", "celery_tenancy.store.backlog")
 
 
 class Clock:
-    """It stands in for the ``time`` module, too."""
+    """It stands in for the ``time`` module, too, of which only ``monotonic`` differs."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -32,9 +34,6 @@ class Clock:
             clock.advance(self._store, (moment - self.now) / 1000)
             self.now = moment
 
-    def time(self) -> float:
-        return self.now / 1000
-
     def monotonic(self) -> float:
         return (self.now - self._origin) / 1000 + 1
 
@@ -42,7 +41,7 @@ class Clock:
         return getattr(time, name)
 
     @contextmanager
-    def in_force(self, followers: tuple[str, ...] = FOLLOWERS) -> Iterator[None]:
+    def in_force(self, followers: tuple[str, ...] = WORKER) -> Iterator[None]:
         """``followers`` are the beginnings of the names of the modules that read this clock meanwhile."""
         modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith(followers)]
         replaced = [(names, names["time"]) for names in modules if isinstance(names.get("time"), (type(time), Clock))]

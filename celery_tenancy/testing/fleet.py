@@ -26,6 +26,7 @@ from ..model.text import LONGEST_DURATION, Duration, brief, seconds, whole_numbe
 from ..store import clock
 from ..surfaces.tenancy import Tenancy
 from ..tasks.base import own_tasks
+from .clock import WORKER_AND_SENDER
 from .driver import Driver
 from .isolation import isolated
 from .server import throwaway_redis
@@ -74,7 +75,7 @@ class Fleet:
             clock.stop(store, start.timestamp() if start else time.time() // DAY * DAY)
             self._driver = Driver(store)
             stack.callback(self._driver.close)
-            stack.enter_context(self._driver.clock.in_force())
+            stack.enter_context(self._driver.clock.in_force(WORKER_AND_SENDER))
             self.tenancy = Tenancy(app)
             self._follow_app()
             self._stack = stack.pop_all()
@@ -90,7 +91,7 @@ class Fleet:
 
     @property
     def now(self) -> datetime:
-        return datetime.fromtimestamp(self._driver.clock.time(), timezone.utc)
+        return datetime.fromtimestamp(self._driver.clock.now / 1000, timezone.utc)
 
     def advance(self, duration: Duration) -> None:
         """Moves the clock, and runs nothing."""

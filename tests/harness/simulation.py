@@ -47,7 +47,7 @@ class ScriptWorker:
     @property
     def now(self):
         self.driver.clock.read()
-        return self.driver.clock.time()
+        return self.driver.clock.now / 1000
 
     @on_the_stores_clock
     def renew(self, lease=None):

@@ -9,7 +9,7 @@ from celery_tenancy import ConcurrencyLimit, RateLimit, Tenancy, TenantTask
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.model.outcomes import Completed, Died, Failed, Postponed, Requeued, Returned
 from celery_tenancy.store import clock
-from celery_tenancy.testing.clock import FOLLOWERS
+from celery_tenancy.testing.clock import WORKER_AND_SENDER
 from celery_tenancy.testing.driver import Driver
 
 from .scenario import EPOCH, Wait
@@ -72,8 +72,9 @@ class RealFleet:
     def running(self):
         with ExitStack() as stack:
             stack.callback(self.driver.close)
-            # The store turns a sender's eta into a distance from now.
-            stack.enter_context(self.driver.clock.in_force((*FOLLOWERS, "celery_tenancy.store.")))
+            # The store turns a sender's eta into a distance from the wall clock, which must not move meanwhile.
+            self.driver.clock.time = lambda: self.driver.clock.now / 1000
+            stack.enter_context(self.driver.clock.in_force(WORKER_AND_SENDER))
             stack.enter_context(self.wire.tapped())
             if self._scenario.bystander:
                 self.wire.weigh()

@@ -153,6 +153,20 @@ def test_guards_pauses_and_revokes_apply(shop, fleet):
     assert results[0].state == "REVOKED"
 
 
+def test_a_new_plan_reaches_the_tasks_that_wait(production):
+    shop, plans = make_shop(production), {}
+    shop.app.conf.tenancy_tier_resolver = plans.get
+    with Fleet(shop.app) as fleet:
+        shop.deliver.delay("acme")
+        plans["acme"] = "pro"
+        fleet.advance(30)
+        shop.deliver.delay("acme")
+        assert fleet.tenancy.tenant("acme").tier == "free"
+        fleet.advance(31)
+        shop.deliver.delay("acme")
+        assert [run.tenant.tier for run in fleet.run()] == ["pro"] * 3
+
+
 def test_retries_and_countdowns_wait_for_the_clock(shop, fleet):
     retried, later = shop.call.delay("retry"), shop.deliver.apply_async(["acme"], countdown=45)
     plain, expired = shop.plain.apply_async([1], countdown=50), shop.add.apply_async(countdown=20, expires=10)
