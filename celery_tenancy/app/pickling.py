@@ -6,46 +6,45 @@ import importlib
 import pickle
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from types import FunctionType
 from typing import Any
 
 from ..compat import private
 from ..model.errors import ConfigurationError
-from ..model.settings import given_settings, is_setting
 
 
-def _origin(function: FunctionType) -> tuple[str, int]:
-    return function.__qualname__, function.__code__.co_firstlineno
+def _name(function: object) -> str:
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
 class Reimported:
-    """Stands for a lambda or a closure. Importing the app's module makes it again, in the settings of its own app."""
+    """Stands for a lambda or the like. A child that imports the app's module makes it again, in an app of its own."""
 
-    def __init__(self, setting: str, function: FunctionType) -> None:
-        self._setting, self._module, self._origin = setting, function.__module__, _origin(function)
+    def __init__(self, app_name: str | None, setting: str, function: object) -> None:
+        self._app_name, self._setting, self._name = app_name, setting, _name(function)
+        self._module = getattr(function, "__module__", None) or type(function).__module__
 
     @cached_property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def _function(self) -> Callable[..., Any]:
         importlib.import_module(self._module)
         for app in private.all_apps():
-            for _, value in given_settings(*private.configuration_keys(app)):
-                if isinstance(value, FunctionType) and _origin(value) == self._origin:
-                    return value
+            for key, mapping in private.configuration_keys(app)[1] if app.main == self._app_name else ():
+                if key == self._setting and _name(mapping[key]) == self._name:
+                    return mapping[key]  # type: ignore[no-any-return]
         raise ConfigurationError(
-            f"{self._setting} is {self._origin[0]}, which importing {self._module} does not set. Under the spawn start"
+            f"{self._setting} is {self._name}, which importing the app's modules does not set. Under the spawn start"
             " method, give a function at the top level of a module, or its import path."
         )
 
     def __call__(self, *args: Any) -> Any:
-        return self.__wrapped__(*args)
+        return self._function(*args)
 
 
-def _picklable(key: str, value: object) -> object:
-    if isinstance(value, FunctionType) and is_setting(key[key.lower().find("tenancy") :]):
+def _picklable(app: Any, key: object, value: object) -> object:
+    if callable(value) and isinstance(key, str) and "tenancy" in key.lower():
         try:
             pickle.dumps(value)
-        except (pickle.PicklingError, AttributeError):
-            return Reimported(key, value)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return Reimported(app.main, key, value)
     return value
 
 
@@ -53,6 +52,6 @@ def reduce_keys(original: Callable[..., dict[str, Any]], app: Any) -> dict[str, 
     fields = original(app)
     for name in ("changes", "config_source"):
         if isinstance(given := fields.get(name), Mapping):
-            changed = {key: new for key, old in given.items() if (new := _picklable(str(key), old)) is not old}
+            changed = {key: new for key, old in given.items() if (new := _picklable(app, key, old)) is not old}
             fields[name] = {**given, **changed} if changed else given
     return fields

@@ -1,8 +1,11 @@
 """Redis as people run it."""
 
+import functools
+import pickle
 import ssl
 import subprocess
 import sys
+import uuid
 
 import celery
 import pytest
@@ -132,6 +135,14 @@ def test_many_senders_share_the_connections_that_the_pool_allows(redis_server):
         clients = redis_server.client.client_list()
         assert len([each for each in clients if each["cmd"].startswith("eval")]) <= 5
         assert len(clients) <= 1 + 2 * 5
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, functools.partial, functools.cache])
+def test_a_pickled_app_finds_a_resolver_that_has_no_name(wrap):
+    app = Celery(uuid.uuid4().hex, set_as_current=False)
+    app.config_from_object({"CELERY_TENANCY_TIER_RESOLVER": wrap(lambda tenant: "pro")}, namespace="CELERY")
+    app.conf.update(tenancy_tiers={"free": {}, "pro": {}})
+    assert extension_of(pickle.loads(pickle.dumps(app))).settings.tier_resolver("acme") == "pro"
 
 
 @pytest.mark.skipif(celery.VERSION < (5, 7), reason="Celery 5.6 only forks.")
