@@ -101,6 +101,10 @@ class Failure:
     cycle_number: int
     tries: int = 0
     error: str = ""
+    #: A pass over it died, so later ones note each item before they start it.
+    has_died: bool = False
+    #: The keys, in hex, of the items that were under way at a death. They go last.
+    suspects: list[str] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -123,6 +127,9 @@ class Progress:
     finished: bool = False
     retrying: list[Failure] = field(default_factory=list)
     failed: list[Failure] = field(default_factory=list)
+    #: The label of the slot whose pass has begun and not ended, and the key of the item that it last noted.
+    under_way: str = ""
+    item_under_way: str = ""
 
     @property
     def label(self) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from billiard.exceptions import WorkerLostError
 from celery.exceptions import SoftTimeLimitExceeded
 
 from ..app.extension import extension_of
@@ -42,7 +43,7 @@ class Tick:
         )
         patience = max(extension.settings.lease, timetable.every / 1000)
         self.lock = SlotLock(extension.store, processor.name, attempt.grant if attempt else None, patience)
-        self.errors = 0
+        self.errors = self.keys_done = 0
 
     def run(self) -> None:
         if not self.lock.acquire():
@@ -50,6 +51,7 @@ class Tick:
         self.progress = self.lock.progress or Progress(self.timetable.total, self.timetable.every, self.lock.now)
         try:
             with contextlib.suppress(LockLost, Paused):
+                self._record_death()
                 if not self.lock.paused:
                     self._retry_failures()
                     self._run_due_slots()
@@ -59,6 +61,21 @@ class Tick:
     def _slot(self, of: Progress | Failure) -> Slot:
         return Slot(of.index, of.total, of.cycle_number, self.progress.processed)
 
+    def _record_death(self) -> None:
+        """The last run left no word of how its pass ended. That counts as a try, or one item could stop all slots."""
+        progress = self.progress
+        for failure in (*progress.retrying, self._due_slot()):
+            if failure.label == progress.under_way:
+                failure.has_died = True
+                if progress.item_under_way and progress.item_under_way not in failure.suspects:
+                    failure.suspects.append(progress.item_under_way)
+                logger.error("A pass over slot %d of %s was killed.", failure.index, self.processor.name)
+                self._record(failure, WorkerLostError("Its process died, or hit a hard time limit."), 1)
+                return
+
+    def _due_slot(self) -> Failure:
+        return Failure(self.progress.index, self.progress.total, self.progress.cycle_number)
+
     def _retry_failures(self) -> None:
         progress = self.progress
         for failure in [each for each in progress.failed if each.label in self.lock.asked_to_retry]:
@@ -66,9 +83,7 @@ class Tick:
             failure.tries = 0
             progress.retrying.append(failure)
         for failure in progress.retrying[: self.processor.catch_up]:
-            error, spent = self._pass(self._slot(failure), failure.label)
-            progress.retrying.remove(failure)
-            self._record(failure, error, spent)
+            self._try(failure)
 
     def _run_due_slots(self) -> None:
         progress = self.progress
@@ -76,15 +91,30 @@ class Tick:
         for _ in range(self.processor.catch_up):
             if progress.finished or progress.passed or progress.due > self.lock.now:
                 break
-            slot, failure = self._slot(progress), Failure(progress.index, progress.total, progress.cycle_number)
+            slot = self._slot(progress)
             if self._asks_to_stop(slot):
                 return
-            error, spent = self._pass(slot, failure.label)
-            progress.advance(self.timetable, self.processor.run_once)
-            self._record(failure, error, spent)
+            self._try(self._due_slot(), slot)
             self._asks_to_stop(slot)
         if progress.passed and not progress.retrying and not progress.finished:
             self._finish(Slot(progress.total - 1, progress.total, progress.cycle_number, progress.processed))
+
+    def _try(self, failure: Failure, slot: Slot | None = None) -> None:
+        """Makes one pass. Only a pause, an abort and a ``RetryAfter`` end it without counting."""
+        progress, self.keys_done = self.progress, 0
+        self._check_for_stop()
+        progress.under_way = failure.label
+        try:
+            self.lock.save(progress)
+            error, tries = self._pass(slot or self._slot(failure), failure)
+        except (Interruption, Paused, SoftTimeLimitExceeded) as stop:
+            progress.under_way = progress.item_under_way = ""
+            # A slot with keys that is merely longer than the time limit gets further each time.
+            is_stuck = isinstance(stop, SoftTimeLimitExceeded) and not self.keys_done
+            if is_stuck or (isinstance(stop, Aborted) and not self.signal.aborted):
+                self._record(failure, stop, 1)
+            raise
+        self._record(failure, error, tries)
 
     def _asks_to_stop(self, slot: Slot) -> bool:
         if self.processor.should_stop(slot):
@@ -98,7 +128,12 @@ class Tick:
         self.progress.retrying = []
 
     def _record(self, failure: Failure, error: Exception | None, tries: int) -> None:
-        forget = [failure]
+        progress, forget = self.progress, [failure]
+        progress.under_way = progress.item_under_way = ""
+        if failure in progress.retrying:
+            progress.retrying.remove(failure)
+        else:
+            progress.advance(self.timetable, self.processor.run_once)
         if error:
             failure.tries, failure.error = failure.tries + tries, f"{type(error).__name__}: {brief(str(error))}"
             forget = self.progress.record(failure)
@@ -119,14 +154,12 @@ class Tick:
             logger.error("Slot %d of %s had an error%s.", slot.index, self.processor.name, key, exc_info=error)
         self._call_hook(lambda: self.processor.on_error(error, item, slot))
 
-    def _pass(self, slot: Slot, label: str) -> tuple[Exception | None, int]:
+    def _pass(self, slot: Slot, failure: Failure) -> tuple[Exception | None, int]:
         """Goes over a slot once. Returns its last error, if it had one, and how many tries that took."""
         processor, self.errors = self.processor, 0
-        self._check_for_stop()
-        self.lock.save(self.progress)
         try:
             processor.on_batch_start(slot)
-            outcome = self._keyed_pass(slot, label) if self.has_key else self._keyless_pass(slot)
+            outcome = self._keyed_pass(slot, failure) if self.has_key else self._keyless_pass(slot)
         except (*_STOPS, Paused):
             raise
         except Exception as error:
@@ -156,21 +189,36 @@ class Tick:
         if slot.cycle_number == self.progress.cycle_number:
             self.progress.processed = slot.processed
 
-    def _keyed_pass(self, slot: Slot, label: str) -> tuple[Exception | None, int]:
-        done, fresh, last_error = self.lock.done_keys(label), [], None
-        save_at = time.monotonic() + SAVE_SECONDS
+    def _keyed_items(self, slot: Slot, suspects: list[str]) -> Iterator[tuple[bytes, Any]]:
+        last = {}
+        for item in self.processor.fetch(slot):
+            key = item_key(self.processor.key(item))
+            if suspects and key.hex() in suspects:
+                last[key] = item
+            else:
+                yield key, item
+        yield from last.items()
+
+    def _keyed_pass(self, slot: Slot, failure: Failure) -> tuple[Exception | None, int]:
+        label, last_error = failure.label, None
+        done, save_at = self.lock.done_keys(label), time.monotonic() + SAVE_SECONDS
+        fresh: list[bytes] = []
         try:
-            for item in self.processor.fetch(slot):
+            for key, item in self._keyed_items(slot, failure.suspects):
                 self._check_for_stop()
-                key = item_key(self.processor.key(item))
                 if key in done:
                     continue
+                if failure.has_died:
+                    self.progress.item_under_way = key.hex()
+                    self.lock.save(self.progress, label=label, done=fresh)
+                    fresh = []
                 error = self._process(item, slot)
                 if error:
                     last_error = error
                 else:
                     done.add(key)
                     fresh.append(key)
+                    self.keys_done += 1
                 if len(fresh) >= SAVE_KEYS or time.monotonic() >= save_at:
                     self._count(slot)
                     self.lock.save(self.progress, label=label, done=fresh)

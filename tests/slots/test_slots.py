@@ -1,4 +1,6 @@
+import os
 import signal
+import time
 import uuid
 from collections import Counter
 from datetime import datetime, timedelta, timezone
@@ -6,6 +8,7 @@ from itertools import pairwise
 
 import pytest
 from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_tenancy import ConfigurationError, NotFound, Slot, SlotProcessor
 from celery_tenancy.app.extension import extension_of
@@ -250,6 +253,56 @@ def test_a_slot_that_is_cut_short_skips_nothing(make_fleet, key, ending):
     repeats = covered(fleet).total() - 300
     assert set(covered(fleet)) == set(range(300))
     assert repeats >= 20 if not key else repeats <= (0 if ending == signal.SIGTERM else 3)
+
+
+def with_a_fatal_item(project):
+    sweep = project.app.tasks["sweep"]
+    process, fatal = sweep.process, next(item for item in range(10, 40) if Slot(0, 2).owns(item))
+
+    def process_or_die(item, slot):
+        if item == fatal and not project.is_open("mended"):
+            project.note("fatal", item=item)
+            time.sleep(60) if sweep.time_limit or sweep.soft_time_limit else os.kill(os.getpid(), signal.SIGKILL)
+        process(item, slot)
+
+    sweep.process = process_or_die
+    vars(sweep).update(project.config["limit"])
+
+
+@pytest.mark.parametrize(
+    ("key", "limit"), [(True, {}), (False, {}), (True, {"time_limit": 0.7}), (False, {"soft_time_limit": 0.3})]
+)
+def test_an_item_that_ends_every_pass_fails_only_its_slot(make_fleet, key, limit):
+    options = {"cycle": 0.2, "every": 0.1, "items": 40, "run_once": True, "key": key}
+    fleet = make_fleet(slots=options, limit=limit, extend=f"{__name__}:with_a_fatal_item")
+    fleet.worker(pool="prefork", size=1)
+    fleet.beat()
+    fleet.wait("complete", timeout=40)
+    (fatal,) = {event.item for event in fleet.history("fatal")}
+    assert [(each.index, each.tries) for each in fleet.tenancy.slots()[0].failed] == [(0, 4)]
+    assert any(each.level == "error" and "1 slot of 'sweep' failed" in each.problem for each in fleet.tenancy.doctor())
+    assert {item for item in range(40) if Slot(1, 2).owns(item)} <= set(covered(fleet))
+    if key:
+        assert set(covered(fleet)) == set(range(40)) - {fatal}
+        assert max(covered(fleet).values()) <= 2
+    fleet.open("mended")
+    fleet.tenancy.retry_slots("sweep")
+    until(lambda: len(covered(fleet)) == 40 and not (info := fleet.tenancy.slots()[0]).failed + info.retrying)
+
+
+def test_a_slot_with_keys_may_be_longer_than_the_soft_time_limit(drive):
+    def process(self, item, slot):
+        if len(self.done) == len(self.hooks):
+            raise SoftTimeLimitExceeded
+        self.done.append(item)
+
+    processor = drive(process=process, fetch=lambda self, slot: range(8))
+    for _ in range(7):
+        with pytest.raises(SoftTimeLimitExceeded):
+            processor.after(0)
+    processor.after(0)
+    (info,) = processor.api.slots()
+    assert (processor.done, info.index, info.failed, info.retrying) == (list(range(8)), 1, [], [])
 
 
 def test_redbeat_drives_it(make_fleet):
