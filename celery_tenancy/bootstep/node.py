@@ -1,29 +1,52 @@
-"""One worker's part in the fleet: it makes the other parts, starts them and stops them. It outlives reconnections."""
+"""One worker's part in the fleet: it makes the other parts, starts them and stops them. It outlives reconnections.
+
+Threads, and the state that each owns:
+
+- The loop: the dispatcher, the sources, the launcher, the children and the broker's channel. It is Celery's event
+  loop, or a thread of ours where Celery has none.
+- The lease: its own connection to Redis, and the watchdog. It never waits for another thread, or for the broker.
+- The housekeeper: results, signals, changes of policy, and reports while the loop cannot make them.
+- Adoption: messages on their way from the broker to Redis.
+- The listeners, for Redis's notices, for revokes and, where tasks run in this process, for aborts. They own nothing.
+
+The ledger is the one thing that they share. All else passes between them through deques.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import logging
 import os
 import secrets
 import threading
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from celery.utils.functional import noop
+from celery.worker import state
 from kombu.exceptions import OperationalError
 
 from ..app.connections import check_server, open_store
 from ..app.extension import extension_of
 from ..broker_backlog.source import BrokerSource
 from ..control.commands import Commands
+from ..control.endings import Endings
 from ..control.results import Results
-from ..model.errors import ConfigurationError
+from ..model.errors import ConfigurationError, FormatError
+from ..model.outcomes import Cancelled
+from ..model.text import counted
+from ..sending.backlog import stamp_marks
 from ..store import controls, reports, work
 from ..store.policy import Policy
+from ..store.removal import id_mark
 from ..store.work import Registration, Renewal
+from ..surfaces.doctor import LONGEST_DEPLOY
 from ..tasks import abort_channel
-from ..tasks.abort import REVOKED, SHUTDOWN, OpenSignals
+from ..tasks.abort import REVOKED, SHUTDOWN, TERMINATED, OpenSignals
 from ..tasks.base import own_tasks
 from ..worker import listeners
 from ..worker.adoption import Adoption
@@ -34,9 +57,18 @@ from ..worker.housekeeper import Housekeeper
 from ..worker.intake import Intake
 from ..worker.launcher import Launcher
 from ..worker.lease import Lease
-from ..worker.routine import Routine
+from ..worker.routine import RETRY_SECONDS, Routine
+from ..worker.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
+
+#: How often the fleet's policies are compared.
+LEASES_A_COMPARISON = 5
+
+
+def _is_cold_shutdown() -> bool:
+    # It holds True or an exit code, which may be 0.
+    return state.should_terminate is not None and state.should_terminate is not False
 
 
 class Node:
@@ -52,6 +84,8 @@ class Node:
             settings.lease,
         )
         self.shutting_down = self._opened = False
+        self._compare_at = 0.0
+        self._warned: set[str] = set()
         self._closed = threading.Event()
         self._server_checked = self._check_server()
 
@@ -59,13 +93,18 @@ class Node:
             settings, [task._tenancy for task in tasks.values()], celery_rates=not consumer.disable_rate_limits
         )
         worker = self.worker = Registration(secrets.token_hex(6), consumer.hostname, policy, extension.backlog_name)
+        worker.strict_order = extension.queues.strict_order
         dispatcher = self.dispatcher = Dispatcher(consumer)
         ledger = self.ledger = Ledger(worker.id, consumer.pool, dispatcher.release)
-        housekeeper = self.housekeeper = Housekeeper(
-            Results(app, store, self._queues, settings.lease, self._send_event), worker, tasks
-        )
+        results = Results(app, self._send_event)
+        endings = Endings(app, store, self._queues, results, settings.lease)
+        housekeeper = self.housekeeper = Housekeeper(results, endings, worker, tasks)
         intake = self.intake = Intake(consumer, self._queues, dispatcher, by_weight=backlog.in_broker)
-        self.lease = Lease(open_store(settings, extension.broker), worker, ledger, settings.lease, self._on_renewal)
+        if dispatcher.children:
+            ledger.on_last_report = dispatcher.children.expect_exit
+        own_store = open_store(settings, extension.broker)
+        watchdog = Watchdog(own_store, worker, ledger, dispatcher, settings.lease / 2, housekeeper.announce)
+        self.lease = Lease(own_store, worker, ledger, watchdog, settings.lease, self._on_renewal)
         launcher = Launcher(consumer, dispatcher, housekeeper.conclude)
         parts: dict[str, Any] = {
             "dispatcher": dispatcher,
@@ -80,6 +119,13 @@ class Node:
         if self.broker:
             dispatcher.sources.append(self.broker)
             self.claims.settled_elsewhere = self.broker.will_settle
+        self.notice_handlers: dict[str, Callable[..., object]] = {
+            "work": self.claims.wake,
+            "revoke": lambda ticket: ledger.abort([ticket], REVOKED),
+            "announce": housekeeper.look_for_announcements,
+            "changed": self.broker.reconsider if self.broker else noop,
+            "subscribed": self._on_subscribed,
+        }
 
     def _check_server(self) -> bool:
         """Returns False if Redis cannot be asked yet."""
@@ -113,22 +159,24 @@ class Node:
     def _start_threads(self) -> None:
         """Only once the pool has forked its first children."""
         consumer, app = self._consumer, self._consumer.app
-        abort_channel.listen(self.ledger.channel)
+        if not self.dispatcher.has_children:
+            abort_channel.listen(self.ledger.channel)
         self.lease.routine.start_thread(native=True)
-        for routine in (self.dispatcher.flusher, self.adoption.routine, self.housekeeper.routine):
-            routine.start_thread()
+        self.housekeeper.routine.start_thread(self.dispatcher.flusher)
+        self.adoption.routine.start_thread()
         if not consumer.hub:
             self.dispatcher.pump.start_thread()
-        listening = [partial(listeners.hear_notices, self._store, self.worker.id, self.on_notice)]
+        listening = [partial(listeners.hear_notices, self._store, self.worker.id, self.notice_handlers)]
         if app.conf.worker_enable_remote_control and consumer.conninfo.supports_exchange_type("fanout"):
-            listening.append(partial(listeners.overhear_revokes, app, consumer.hostname, self._on_revoke))
+            listening.append(partial(listeners.overhear_revokes, app, consumer.hostname, self.on_revoke))
         for listen in listening:
             threading.Thread(target=listen, args=(self._closed,), name=listen.func.__name__, daemon=True).start()
 
     def follow_queues(self) -> None:
-        served = [queue.name for queue in self._consumer.task_consumer.queues]
+        served = self._queues.served(self._consumer.task_consumer.queues)
         self.worker.queues = list(dict.fromkeys([*served, *map(self._queues.base, served)]))
         self.intake.follow(served)
+        self.housekeeper.look_for_announcements(*self.worker.queues)
         self.lease.routine.poke()
 
     def _send_event(self, **event: Any) -> None:
@@ -138,26 +186,52 @@ class Node:
 
         self.dispatcher.call_soon(send)
 
-    def _on_revoke(self, marks: list[str]) -> None:
+    def on_revoke(self, marks: list[str], signum: int | None = None) -> None:
+        """Redis may be away, so the tasks that run here are told at once. ``signum`` comes with ``terminate``."""
+        named, pool_can_kill = set(marks), self.dispatcher.has_children or self._consumer.pool.is_green
+        for attempt in self.ledger.running():
+            request = attempt.request
+            if named.intersection([id_mark(request.id), *stamp_marks(request.stamps or {})]):
+                if signum and request.task._tenancy.is_async and not pool_can_kill:
+                    attempt.termination = Cancelled(True, signum)
+                    self.ledger.abort([attempt.grant.ticket], TERMINATED)
+                self.ledger.abort([attempt.grant.ticket], REVOKED)
         self.housekeeper.add(partial(Commands(self._consumer.app).revoke, marks))
 
-    def on_notice(self, notice: str) -> None:
-        kind, _, ticket = notice.partition(" ")
-        if kind == "revoke":
-            self.ledger.abort([ticket], REVOKED)
-        elif kind == "work":
-            self.claims.wake()
-        elif kind == "changed" and self.broker:
-            self.broker.reconsider()
-        elif kind == "subscribed":
-            self.lease.routine.poke()
+    def on_message(self, message: Any, body: Any, *_: object) -> None:
+        """The strategy of our tasks."""
+        task_id = (body or message.headers).get("id")
+        if state.revoked and task_id in state.revoked:
+            # Redis may never have heard of it: the revoke came from --statedb, or from another worker at start-up.
+            self.on_revoke([id_mark(task_id)])
+            self.housekeeper.add(partial(self.dispatcher.call_soon, partial(self.adoption.on_message, message, body)))
+        else:
+            self.adoption.on_message(message, body)
+
+    def _on_subscribed(self) -> None:
+        """Notices may have been missed."""
+        self.lease.routine.poke()
+        self.housekeeper.look_for_announcements(*self.worker.queues)
 
     def _on_renewal(self, renewal: Renewal) -> None:
         if renewal.version_to_apply:
             self.housekeeper.add(partial(controls.apply_policy, self._store, renewal.version_to_apply))
         self.housekeeper.announce(renewal.announcements)
+        if time.monotonic() >= self._compare_at:
+            self._compare_at = time.monotonic() + LEASES_A_COMPARISON * self._lease_seconds
+            self.housekeeper.add(self._warn_of_disagreements)
         # Nothing depends on this: it only bounds the delay if a wake-up went to a worker that then froze.
         self.claims.wake()
+
+    def _warn_of_disagreements(self) -> None:
+        for found in reports.disagreements(self._store):
+            if (
+                found.seconds > LONGEST_DEPLOY
+                and self.worker.hostname in found.hosts
+                and str(found) not in self._warned
+            ):
+                self._warned.add(str(found))
+                logger.warning("%s, and have for over an hour. Finish the deploy.", found)
 
     def begin_shutdown(self, **_: object) -> None:
         """Runs in a signal handler, so it must not talk to Redis."""
@@ -189,6 +263,19 @@ class Node:
         else:
             self._leave()
 
+    def _report(self) -> None:
+        """A warm shutdown waits for Redis as it waits for a task: what it cannot report would count as a death."""
+        for tries in itertools.count():
+            try:
+                return self.dispatcher.flush()
+            except OperationalError as error:
+                if self.broker or not self.ledger.unsettled or _is_cold_shutdown():
+                    raise
+                if not tries:
+                    owed = counted(len(self.ledger.unsettled), "task")
+                    logger.warning("Waiting to report %s. A cold shutdown (SIGQUIT) ends the wait. %s", owed, error)
+            time.sleep(RETRY_SECONDS)
+
     def _leave(self) -> None:
         dispatcher = self.dispatcher
         for routine in (dispatcher.pump, dispatcher.flusher, self.adoption.routine, self.housekeeper.routine):
@@ -197,14 +284,13 @@ class Node:
         for attempt in self.ledger.running():
             attempt.cut_short()
         try:
-            dispatcher.flush()
+            self._report()
             self.lease.routine.stop()
             # This gives back whatever the worker still holds, with no delivery spent.
             while not work.renew(self._store, self.worker, lease=0).wait:
                 pass
-            self.housekeeper.owes_results = True
-            self.housekeeper.work()
-        except OperationalError as error:
+            self.housekeeper.finish()
+        except (OperationalError, FormatError) as error:
             logger.warning("What this worker held comes back when its lease runs out. %s", error)
             if self.broker:
                 self.broker.return_aborted()

@@ -14,7 +14,7 @@ from .node import Node
 
 def strategy(_task: Any, _app: Any, consumer: Any, **_: object) -> Callable[..., None]:
     node: Node = consumer.tenancy_node
-    return node.adoption.on_message
+    return node.on_message
 
 
 class TenancyStep(bootsteps.StartStopStep):

@@ -6,6 +6,8 @@ import contextlib
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 from celery import _state as celery_state
@@ -15,7 +17,6 @@ from celery.utils import functional
 from kombu.transport.pyamqp import Channel as AmqpChannel
 from kombu.transport.redis import QoS as RedisQoS
 from kombu.transport.virtual import QoS as VirtualQoS
-from kombu.utils.encoding import bytes_to_str
 from kombu.utils.imports import symbol_by_name
 
 #: The class behind ``chain(...)`` and ``a | b``.
@@ -101,18 +102,53 @@ def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
     backend._call_task_errbacks(request, error, None)
 
 
-def keep_chord_claims(backend: Any) -> None:
-    """On Celery 5.7 a chord's last member claims the callback. After a resend it would not know its own claim."""
-    script: Any = getattr(backend, "_chord_part_return_script", None)
+def recovering(method: Callable[..., Any], recover: Callable[[Exception, Callable[[], Any]], Any]) -> Any:
+    """If ``method`` raises, ``recover`` gets the error and a function that makes the call again."""
 
-    def part_return(keys: list[bytes], args: list[Any], client: Any) -> list[Any]:
-        returned, added, size, claimed = script(keys=keys, args=args, client=client)
-        if size and not claimed and returned == int(size) + int(added or 0):
-            claimed = bytes_to_str(client.get(keys[-1])) == args[-1]
-        return [returned, added, size, claimed]
+    @wraps(method)
+    def call(*args: Any, **options: Any) -> Any:
+        try:
+            return method(*args, **options)
+        except Exception as error:
+            return recover(error, partial(method, *args, **options))
 
-    if script:
-        backend._chord_part_return_script = part_return
+    return call
+
+
+#: Takes a pipeline and its ``execute``, and stands in for that.
+pipeline_hook: ContextVar[Callable[[Any, Callable[[], Any]], Any] | None] = ContextVar("pipeline_hook", default=None)
+
+
+def recover_commands(client: Any, recover: Callable[[Exception, Callable[[], Any], list[Any]], Any]) -> None:
+    """Like ``recovering``, for a redis-py client. ``recover`` gets the commands too, and returns their replies."""
+    make_pipeline, execute_command = client.pipeline, client.execute_command
+
+    def run_command(*words: Any, **options: Any) -> Any:
+        try:
+            return execute_command(*words, **options)
+        except Exception as error:
+            return recover(error, lambda: [execute_command(*words, **options)], [words])[0]
+
+    def run_pipeline(pipe: Any, *args: Any, **options: Any) -> Any:
+        stack = list(pipe.command_stack)
+
+        def send() -> Any:
+            # A pipeline forgets its commands when it fails.
+            pipe.command_stack = list(stack)
+            return type(pipe).execute(pipe, *args, **options)
+
+        try:
+            return send()
+        except Exception as error:
+            return recover(error, send, [words for words, _ in stack])
+
+    def pipeline(*args: Any, **options: Any) -> Any:
+        pipe, hook = make_pipeline(*args, **options), pipeline_hook.get()
+        execute = partial(run_pipeline, pipe)
+        pipe.execute = partial(hook, pipe, execute) if hook else execute
+        return pipe
+
+    client.execute_command, client.pipeline = run_command, pipeline
 
 
 def ack_together(channel: Any, messages: Iterable[Any]) -> None:
@@ -159,6 +195,12 @@ def hide_settings(pattern: str) -> None:
 def pool_size(pool: Any) -> int:
     # On Celery 5.6 a green pool's num_processes is the number in use.
     return int(pool._pool.size if pool.is_green else pool.num_processes)
+
+
+def idle_children(pool: Any) -> int:
+    """A prefork pool's children that are up and have no job, less one for each job that is yet to be written."""
+    inner = pool._pool
+    return len(inner._all_inqueues - inner._busy_workers) - len(inner.outbound_buffer)
 
 
 def child_pids(pool: Any) -> list[int]:

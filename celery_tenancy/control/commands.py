@@ -18,6 +18,7 @@ from ..sending.backlog import stamp_marks
 from ..sending.publisher import Publisher
 from ..store import controls, removal, reports
 from ..tasks.base import AbortableTask
+from .endings import Endings
 from .results import Results
 
 REVOKES = ("revoke", "terminate", "revoke_by_stamped_headers")
@@ -40,25 +41,25 @@ class Commands:
         extension = extension_of(app)
         self._app, self._store, self._queues = app, extension.store, extension.queues
         self._in_broker = extension.backlog.in_broker
-        self._results = Results(app, self._store, self._queues, extension.settings.lease)
+        self._endings = Endings(app, self._store, self._queues, Results(app), extension.settings.lease)
 
     def revoke(self, marks: Sequence[str]) -> list[str]:
         """Says "cancelled", "finished" or "unknown" of each mark."""
         found, queues = removal.revoke(self._store, marks)
-        self._results.write_owed(queues)
+        self._endings.store_results(queues)
         return found
 
     def evict(self, scope: str, name: str, how: str, progress: Progress | None = None) -> int:
         """Takes every job out first, so that none starts while results are being written."""
         taken, queues = removal.evict(self._store, scope, name, how)
-        self._results.write_owed(queues, progress)
+        self._endings.store_results(queues, progress)
         return taken
 
     def cancel_all(self, scope: str, name: str, progress: Progress | None) -> int:
         # In this order, or the slots that the aborted tasks free would go to the waiting ones.
         taken, queues = removal.evict(self._store, scope, name, "cancel")
         aborted = removal.abort_running(self._store, scope, name)
-        self._results.write_owed(queues, progress)
+        self._endings.store_results(queues, progress)
         # A running task may have sent its retry in between.
         return taken + aborted + self.evict(scope, name, "cancel", progress)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from celery.worker import state
 from celery.worker.control import Panel
+from kombu.exceptions import OperationalError
 from kombu.utils.functional import maybe_list
 
 from ..app.extension import extension_of
@@ -15,16 +17,29 @@ from ..control.commands import REVOKES, Commands, has_store, revoke_marks
 from ..model.errors import ConfigurationError
 from ..store.removal import id_mark
 
+logger = logging.getLogger(__name__)
+
+PING_SECONDS = 3
+
 
 def broadcast(
     original: Callable[..., Any], control: Any, command: str, arguments: Any = None, *args: Any, **options: Any
 ) -> Any:
-    if command in (*REVOKES, "rate_limit") and has_store(control.app):
-        given, commands = {**options, **(arguments or {})}, Commands(control.app)
-        if command == "rate_limit":
-            commands.set_task_rate(given["task_name"], given["rate_limit"])
-        else:
-            commands.revoke(revoke_marks(command, given))
+    if command not in (*REVOKES, "rate_limit") or not has_store(control.app):
+        return original(control, command, arguments, *args, **options)
+    given, commands = {**options, **(arguments or {})}, Commands(control.app)
+    if command == "rate_limit":
+        commands.set_task_rate(given["task_name"], given["rate_limit"])
+        return original(control, command, arguments, *args, **options)
+    try:
+        commands.revoke(revoke_marks(command, given))
+    except OperationalError as error:
+        # A plain task needs only the broadcast. For ours, a worker that hears it stores it when Redis is back.
+        replies = original(control, command, arguments, *args, **options)
+        if not control.ping(timeout=PING_SECONDS, limit=1):
+            raise
+        logger.warning("The workers have the revoke, and store it when they can. %s", error)
+        return replies
     return original(control, command, arguments, *args, **options)
 
 
@@ -43,7 +58,14 @@ def on_revoke(
     ids = list(maybe_list(task_id) or ())
     if not extension_of(panel.app).has_tasks:
         return original(panel, task_id, terminate=terminate, signal=signal, **options)
-    found = Commands(panel.app).revoke([id_mark(each) for each in ids])
+    marks = [id_mark(each) for each in ids]
+    try:
+        found = Commands(panel.app).revoke(marks)
+    except OperationalError:
+        # Which are ours is unknown. This much stops either kind from starting here, and stores no result.
+        state.revoked.update(ids)
+        panel.consumer.tenancy_node.on_revoke(marks)
+        found = ["cancelled"] * len(ids)
     ours = {each for each, answer in zip(ids, found, strict=True) if answer != "unknown"}
     if terminate:
         for request in filter(None, map(state.requests.get, ours)):

@@ -12,6 +12,9 @@ from ..store import reports
 from ..store.connection import Store
 from ..store.reports import Worker
 
+#: In seconds. Workers that disagree for longer are not in the middle of a deploy.
+LONGEST_DEPLOY = 3600
+
 
 def _redis(store: Store) -> Iterator[Finding]:
     server = reports.server(store)
@@ -25,12 +28,6 @@ def _redis(store: Store) -> Iterator[Finding]:
             "warning",
             "Redis does not answer INFO, so its version, eviction and persistence are unknown.",
             "Allow INFO for this user, or check by hand for Redis 7 or later, noeviction and appendonly.",
-        )
-    if (server.may_evict or "").startswith("volatile"):
-        yield Finding(
-            "warning",
-            f"Redis's maxmemory-policy is {server.eviction}, so it may evict a limit's state and let too much through.",
-            "Set maxmemory-policy to noeviction.",
         )
     if server.append_only is False:
         yield Finding(
@@ -60,18 +57,11 @@ def _unserved(store: Store, queues: Sequence[QueueInfo], workers: Sequence[Worke
 
 
 def _clashes(store: Store, workers: Sequence[Worker]) -> Iterator[Finding]:
-    hosts = {worker.policy: worker.hostname for worker in workers}
-    seen: dict[str, tuple[object, str]] = {}
-    clashes: dict[tuple[str, str], list[str]] = {}
-    for digest, policy in reports.policies(store, hosts).items():
-        for name, entry in {**policy["rules"], **policy["entries"]}.items():
-            first, host = seen.setdefault(name, (entry, hosts[digest]))
-            if first != entry:
-                clashes.setdefault((host, hosts[digest]), []).append(name)
-    for (one, other), names in clashes.items():
+    for found in reports.disagreements(store):
+        is_lasting = found.seconds > LONGEST_DEPLOY
         yield Finding(
-            "warning",
-            f"The workers {one} and {other} disagree on {', '.join(names[:5])}. The newer policy holds for both.",
+            "error" if is_lasting else "warning",
+            f"{found}{', and have for over an hour' * is_lasting}. In a queue that both serve, the newer policy holds.",
             "Finish the deploy, or give separate services a tenancy_key_prefix each.",
         )
     if len({worker.backlog for worker in workers}) > 1:
@@ -92,7 +82,7 @@ def _slots(infos: Sequence[SlotInfo], tick_intervals: Mapping[str, float]) -> It
             )
         if info.failed:
             yield Finding(
-                "warning",
+                "error",
                 f"{counted(len(info.failed), 'slot')} of {info.name!r} failed, the last with {info.failed[-1].error}.",
                 f"Mend the cause, then run: celery -A APP tenancy slots retry {info.name}",
             )

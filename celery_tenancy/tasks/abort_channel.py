@@ -1,7 +1,7 @@
 """How an abort gets from a worker's main process to the process that runs the task.
 
 Each executing process has a datagram socket and a thread that watches it. Sending is one system call
-that never blocks, so it is safe in a signal handler and on any thread.
+that never blocks, so it is safe in a signal handler and on any thread. A child also answers there what it is running.
 """
 
 from __future__ import annotations
@@ -16,13 +16,39 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from ..model import outcomes
+from ..store.connection import pack, unpack
 from .abort import open_signals
+from .process_group import lead_own_group
 
 #: A worker's children find its channel and its pid here, whether they are forked or spawned.
 CHANNEL_VARIABLE = "_CELERY_TENANCY_ABORTS"
 TICKETS_A_DATAGRAM = 50
+CENSUS, CENSUS_SECONDS = "census", 0.1
+
+
+class Recent(NamedTuple):
+    """One of a child's latest attempts. It has no outcome while it runs."""
+
+    ticket: str
+    outcome: outcomes.Outcome | None = None
+    seconds: float = 0
+
+
+#: For a main process that cannot read this child's reports. Under ``-O fast`` several can be unread.
+recent: deque[Recent] = deque(maxlen=16)
+
+
+class Census(NamedTuple):
+    #: By ticket.
+    attempts: dict[str, Recent]
+    #: Children that live and did not answer, as under a C call that holds the GIL.
+    silent: set[int]
+    dead: set[int]
 
 
 def new_channel() -> str:
@@ -32,7 +58,7 @@ def new_channel() -> str:
     return channel
 
 
-def _address(channel: str, pid: int) -> str:
+def _address(channel: str, pid: int | str) -> str:
     name = f"celery-tenancy-{channel.partition(':')[0]}-{pid}"
     # Linux's abstract names need no writable folder, and leave nothing behind.
     return f"\0{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
@@ -51,6 +77,47 @@ def post(channel: str, pids: Iterable[int], reason: str, tickets: Sequence[str])
                     sender.sendto(words.encode(), _address(channel, pid))
 
 
+def take_census(channel: str, pids: Iterable[int]) -> Census:
+    census, address = Census({}, set(), set()), _address(channel, secrets.token_hex(4))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as asker:
+        asker.bind(address)
+        asker.setblocking(False)
+        for pid in pids:
+            census.silent.add(pid)
+            try:
+                asker.sendto(f"{channel} {CENSUS}".encode(), _address(channel, pid))
+            except BlockingIOError:
+                pass
+            except OSError:
+                census.silent.remove(pid)
+                census.dead.add(pid)
+        deadline = time.monotonic() + CENSUS_SECONDS
+        with contextlib.suppress(TimeoutError):
+            while census.silent:
+                asker.settimeout(max(deadline - time.monotonic(), 0.001))
+                if answer := _authentic(channel, asker.recv(2**17)):
+                    pid, rows = unpack(answer)
+                    census.silent.discard(pid)
+                    for ticket, kind, fields, seconds in rows:
+                        census.attempts[ticket] = Recent(ticket, kind and getattr(outcomes, kind)(**fields), seconds)
+    if sys.platform != "linux":
+        os.unlink(address)
+    return census
+
+
+def _census_answer() -> bytes:
+    rows = [
+        (ticket, outcome and type(outcome).__name__, outcome and vars(outcome), seconds)
+        for ticket, outcome, seconds in list(recent)
+    ]
+    return pack((os.getpid(), rows))
+
+
+def _authentic(channel: str, datagram: bytes) -> bytes | None:
+    sender, _, rest = datagram.partition(b" ")
+    return rest if hmac.compare_digest(sender, channel.encode()) else None
+
+
 def listen(channel: str) -> None:
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     listener.bind(_address(channel, os.getpid()))
@@ -60,24 +127,19 @@ def listen(channel: str) -> None:
 def _watch(listener: socket.socket, channel: str) -> None:
     with contextlib.suppress(OSError):
         while True:
-            sender, _, rest = listener.recv(8192).partition(b" ")
-            if hmac.compare_digest(sender, channel.encode()):
-                reason, *addressees = rest.decode().split()
+            datagram, sender = listener.recvfrom(8192)
+            if words := _authentic(channel, datagram):
+                reason, *addressees = words.decode().split()
                 for addressee in addressees:
                     open_signals.fire(addressee, reason)
-
-
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
+                if reason == CENSUS:
+                    with contextlib.suppress(OSError):
+                        listener.sendto(b"%b %b" % (channel.encode(), _census_answer()), sender)
 
 
 def prepare_child(**_signal: object) -> None:
     """Runs in each new child of a prefork pool."""
     channel, _, parent = os.environ.get(CHANNEL_VARIABLE, "").partition(" ")
     if channel and int(parent) == os.getppid():
-        # A SIGTERM to the worker's whole group would otherwise kill the children in mid-task.
-        os.setpgrp()
-        threading.Thread(target=_die_with, args=(int(parent),), name="tenancy-orphan-watch", daemon=True).start()
+        lead_own_group(int(parent))
         listen(channel)

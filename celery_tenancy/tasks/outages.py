@@ -1,57 +1,84 @@
-"""Waiting out an outage, where giving up would lose work."""
+"""Waiting out an outage of the result backend, where giving up would lose work."""
 
 from __future__ import annotations
 
+import itertools
+import logging
 from collections.abc import Callable
-from functools import wraps
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 from celery.backends.redis import RedisBackend
 from redis.exceptions import OutOfMemoryError
 
 from ..compat import private
-from ..store.connection import insist
+from ..compat.chords import count_members_once
+from ..model.outcomes import Continued, Outcome, Returned
+from ..store.connection import OUTAGES, insist
 from .attempt import current_attempt
+from .full_redis import Overdraft
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+ROOM_SECONDS = 0.5
 
-def _insistent(method: Callable[..., T]) -> Callable[..., T]:
-    @wraps(method)
-    def call(*args: Any, **kwargs: Any) -> T:
-        attempt = current_attempt.get()
-        if attempt is None or not attempt.concluding:
-            return method(*args, **kwargs)
-        # A full Redis empties only as tasks finish, so only a chord's members wait for room.
-        full = (OutOfMemoryError,) if attempt.task.request.chord else ()
-        return insist(lambda: method(*args, **kwargs), full)
-
-    return call
+#: Set while a task that will not run gets its result, which takes the place of its message.
+replacing_message: ContextVar[bool] = ContextVar("replacing_message", default=False)
 
 
-def _insistent_pipelines(make: Callable[..., Any]) -> Callable[..., Any]:
-    def pipeline(*args: Any, **kwargs: Any) -> Any:
-        pipe = make(*args, **kwargs)
+class NoRoom(BaseException):
+    """The attempt was aborted as it waited for room. Not an ``Exception``, on which Celery would fail the task."""
 
-        def run(commands: list[Any], *args: Any, **kwargs: Any) -> Any:
-            # A pipeline forgets its commands when it fails.
-            pipe.command_stack = list(commands)
-            return type(pipe).execute(pipe, *args, **kwargs)
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
 
-        pipe.execute = lambda *args, **kwargs: _insistent(run)(pipe.command_stack, *args, **kwargs)
-        return pipe
 
-    return pipeline
+def _wait_out(error: Exception, again: Callable[[], T]) -> T:
+    attempt = current_attempt.get()
+    if attempt is None or not attempt.concluding or not isinstance(error, (*OUTAGES, OutOfMemoryError)):
+        raise error
+    tries = itertools.count()
+    while True:
+        try:
+            return insist(again)
+        except OutOfMemoryError:
+            # A full Redis empties only as tasks finish, so only a chord's members wait for room.
+            request = attempt.task.request
+            if not request.chord:
+                raise
+            if not next(tries):
+                logger.warning("The result backend is full, so %s[%s] waits for room.", request.task, request.id)
+        if attempt.signal.wait(ROOM_SECONDS):
+            raise NoRoom(Continued(attempt.successor) if attempt.successor else Returned())
+
+
+def _resend(overdraft: Overdraft, error: Exception, again: Callable[[], Any], commands: list[Any]) -> Any:
+    def despite_full() -> Any:
+        try:
+            return again()
+        except OutOfMemoryError:
+            replies = overdraft.send(commands, any_size=replacing_message.get())
+            if replies is None:
+                raise
+            return replies
+
+    if isinstance(error, OutOfMemoryError) and (replacing_message.get() or current_attempt.get()):
+        return private.recovering(despite_full, _wait_out)()
+    return _wait_out(error, despite_full)
 
 
 def make_insistent(backend: Any) -> None:
     """A result that our task cannot store during an outage would hang its caller or its chord."""
-    for name in ("store_result", "on_chord_part_return"):
-        setattr(backend, name, _insistent(getattr(backend, name)))
+    if hasattr(backend, "tenancy_insists"):
+        return
+    backend.tenancy_insists = True
     if isinstance(backend, RedisBackend):
         # It fails a chord on any error in joining the results, so there each command has to insist.
-        client: Any = backend.client
-        client.execute_command = _insistent(client.execute_command)
-        client.pipeline = _insistent_pipelines(client.pipeline)
-        private.keep_chord_claims(backend)
-    backend.tenancy_insists = True
+        overdraft = Overdraft(backend)
+        private.recover_commands(backend.client, partial(_resend, overdraft))
+    count_members_once(backend)
+    for name in ("store_result", "on_chord_part_return"):
+        setattr(backend, name, private.recovering(getattr(backend, name), _wait_out))

@@ -113,7 +113,8 @@ class Worker:
         """Runs one routine that is due, and returns whether there was one."""
         now = self._clock.now
         while self.notices:
-            self.node.on_notice(self.notices.popleft())
+            kind, *subject = self.notices.popleft().split(" ", 1)
+            self.node.notice_handlers[kind](*subject)
         routine = next((each for each, due in self._due.items() if each.poked or due <= now), None)
         if routine:
             pause = routine.step()

@@ -8,10 +8,11 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from billiard.einfo import ExceptionInfo
 from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.utils.functional import noop
 from celery.worker import state
 
 from ..compat import private
@@ -29,17 +30,27 @@ PAGE = 64
 Page = list[tuple[Settlement, Callable[[], None] | None]]
 
 
+class LastReport(NamedTuple):
+    """From a child that has outgrown ``worker_max_memory_per_child``."""
+
+    report: Report
+
+
 class Ledger:
     """Any thread may use it: each of its steps is one operation on a dict or a deque."""
 
     def __init__(self, worker: str, pool: Any, on_end: Callable[[Any], None]) -> None:
         self.worker, self._pool, self.on_end = worker, pool, on_end
+        #: Takes the pid of a child that is about to exit.
+        self.on_last_report: Callable[[int], None] = noop
         self.channel = abort_channel.new_channel()
         #: By ticket. None stands for a ticket that has been granted or asked for, but is not running.
         self.held: dict[str, AttemptHandle | None] = {}
         self.unsettled: deque[tuple[Settlement, Callable[[], None] | None]] = deque()
         #: It moves on only after a reply, so that a claim whose reply was lost is asked for again.
         self.claim_serial = 1
+        #: Tickets that went back to Redis while the loop had stalled, and so must not start.
+        self._given_back: set[str] = set()
 
     def running(self) -> list[AttemptHandle]:
         return [attempt for attempt in list(self.held.values()) if attempt and not attempt.is_over]
@@ -51,6 +62,17 @@ class Ledger:
         if tickets:
             pids = [os.getpid(), *private.child_pids(self._pool)]
             abort_channel.post(self.channel, pids, reason, [f"{self.worker}/{ticket}" for ticket in tickets])
+
+    def census(self) -> abort_channel.Census:
+        return abort_channel.take_census(self.channel, private.child_pids(self._pool))
+
+    def give_back(self, ticket: str) -> bool:
+        """False if its attempt was made first. Each side writes before it reads, so one of them sees the other."""
+        self._given_back.add(ticket)
+        return self.held.get(ticket) is None
+
+    def may_start(self, attempt: AttemptHandle) -> bool:
+        return attempt.grant.ticket not in self._given_back
 
     def settle(
         self, grant: Grant, outcome: Outcome, runtime: float | None = None, then: Callable[[], None] | None = None
@@ -82,6 +104,7 @@ class Ledger:
     def _close(self, page: Page) -> None:
         for settlement, then in page:
             self.held.pop(settlement.ticket, None)
+            self._given_back.discard(settlement.ticket)
             if then:
                 then()
 
@@ -93,17 +116,24 @@ class AttemptHandle:
         """``charge`` takes the runtime, in milliseconds."""
         self.ledger, self.grant, self.request, self.estimate, self._charge = ledger, grant, request, estimate, charge
         self._started = time.monotonic()
-        self.is_over = False
+        self.has_started = self.is_over = False
+        #: Set as soon as the outcome is known, which may be before Celery has done its bookkeeping.
+        self.settlement: Settlement | None = None
         self.abort_reason: str | None = None
         self.termination: Cancelled | None = None
         request.tenancy_attempt = ledger.held[grant.ticket] = self
 
+    def decide(self, outcome: Outcome, seconds: float | None = None) -> Settlement:
+        runtime = (time.monotonic() - self._started if seconds is None else seconds) * 1000
+        settlement = self.settlement = Settlement(self.grant.job, self.grant.ticket, outcome, runtime)
+        return settlement
+
     def end(self, outcome: Outcome, seconds: float | None = None) -> None:
         if not self.is_over:
             self.is_over = True
-            runtime = (time.monotonic() - self._started if seconds is None else seconds) * 1000
-            self._charge(runtime)
-            self.ledger.settle(self.grant, outcome, runtime, self.after_settling(outcome))
+            settlement = self.decide(outcome, seconds)
+            self._charge(settlement.runtime or 0)
+            self.ledger.unsettled.append((settlement, self.after_settling(outcome)))
             self.ledger.on_end(self.request)
 
     def after_settling(self, outcome: Outcome) -> Callable[[], None] | None:
@@ -118,16 +148,22 @@ class AttemptHandle:
         """The worker killed it. That spends a delivery unless it had not started, or was revoked."""
         if self.termination or self.abort_reason == REVOKED:
             self.stop(self.termination or Cancelled())
+        elif self.settlement:
+            self.stop(self.settlement.outcome)
         else:
             self.stop(Died() if self.request.time_start else Returned())
 
     def on_accepted(self, pid: int, at: float) -> None:
         self.request.on_accepted(pid, at)
+        self.has_started = True
         if self.abort_reason:
             # The child may not have existed when the abort was first posted.
             self.ledger.abort([self.grant.ticket], self.abort_reason)
 
     def on_report(self, report: Any) -> None:
+        if isinstance(report, LastReport):
+            self.ledger.on_last_report(self.request.worker_pid)
+            report = report.report
         if isinstance(report, ExceptionInfo):
             self.on_error(report)
         elif not isinstance(report, Report):
@@ -136,6 +172,9 @@ class AttemptHandle:
         elif report.traced is None:
             self.stop((isinstance(report.outcome, Cancelled) and self.termination) or report.outcome, report.seconds)
         else:
+            if self.request.eventer:
+                # Sending its event may hang on the broker.
+                self.decide(report.outcome, report.seconds)
             try:
                 self.request.on_success(report.traced)
             finally:

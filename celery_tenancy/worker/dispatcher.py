@@ -16,8 +16,10 @@ from celery.concurrency.thread import TaskPool as ThreadPool
 from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 
+from ..app.extension import extension_of
 from ..compat import private
 from ..store.connection import Call
+from .children import Children
 from .routine import Routine
 
 #: In milliseconds. A task this short costs less than the call to Redis that fetches it.
@@ -25,6 +27,8 @@ TINY = 1
 GATHER_SECONDS = 0.008
 #: After this, the reply is waited for outright, and so under the socket's timeout.
 OVERDUE_SECONDS = 5
+#: How often to look whether a child has come up.
+CHILD_SECONDS = 0.01
 
 
 class Source(Protocol):
@@ -53,6 +57,8 @@ class Occupancy:
         self._tiny: set[Any] = set()
         #: Until then, by the monotonic clock, tasks count as tiny.
         self.gather_until = 0.0
+        self._suspect: Any = None
+        self._apart_until = 0.0
 
     @property
     def capacity(self) -> int:
@@ -68,6 +74,14 @@ class Occupancy:
                 self._tiny.clear()
             self._tiny.add(request)
             self.gather_until = now + GATHER_SECONDS
+
+    def isolate(self, request: Any) -> None:
+        """Keeps ordinary tasks away from a suspect of a worker's death, for as long as Redis keeps ours away."""
+        self._suspect, self._apart_until = request, time.monotonic() + extension_of(self._consumer.app).settings.lease
+
+    @property
+    def has_suspect(self) -> bool:
+        return self._suspect in self.busy and time.monotonic() < self._apart_until
 
     def vacate(self, request: Any) -> None:
         self._tiny.discard(request)
@@ -128,12 +142,18 @@ class PendingCall:
 
 
 class Dispatcher:
-    """Nothing is handed to the pool without a free slot, so no task waits behind another inside the worker."""
+    """Nothing is handed to the pool without a free slot, so no task waits behind another inside the worker.
+
+    The loop owns its state. Other threads only ``wake`` it, ``release`` a slot, ``call_soon`` and ``flush``.
+    """
 
     def __init__(self, consumer: Any) -> None:
         self._pool = consumer.pool
         self.runs_inline = isinstance(self._pool, SoloPool)
         self.has_children = isinstance(self._pool, PreforkPool)
+        self.children = Children(consumer) if self.has_children and consumer.hub else None
+        #: Counts the rounds in which it could start tasks, for the watchdog.
+        self.rounds = 0
         #: They flush in this order, because an outcome that Redis has taken may leave a message to publish.
         self.sources: list[Source] = []
         self._turn = 0
@@ -150,13 +170,24 @@ class Dispatcher:
         self.flusher = Routine("The tenancy flusher", self.flush)
 
     @property
-    def _free(self) -> int:
+    def _vacant(self) -> int:
         taken = len(self.occupancy.busy) + self.pending.slots + len(self.granted)
         return max(self.occupancy.capacity - taken, 0) if self.active else 0
 
     @property
+    def _free(self) -> int:
+        """The vacant slots in which a task would start at once."""
+        vacant = self._vacant
+        if not (vacant and self.children):
+            return vacant
+        ready = private.idle_children(self._pool)
+        if ready == 0 and self.children.can_grow():
+            ready = 1
+        return max(min(vacant, ready - self.pending.slots - len(self.granted)), 0)
+
+    @property
     def _is_gathering(self) -> bool:
-        return self.active and not self._ordinary and self.occupancy.is_gathering(self._free, len(self.granted))
+        return self.active and not self._ordinary and self.occupancy.is_gathering(self._vacant, len(self.granted))
 
     def wake(self) -> None:
         if not self._is_gathering:
@@ -175,6 +206,8 @@ class Dispatcher:
             self._calls.popleft()()
 
     def release(self, request: Any, *_: object) -> None:
+        if self.children and self.children.most_tasks and self.active and request in self.occupancy.busy:
+            self.children.count_task(request.worker_pid)
         self.occupancy.vacate(request)
         self.wake()
 
@@ -202,6 +235,7 @@ class Dispatcher:
         self._start_granted()
 
     def _pump(self) -> float:
+        self.rounds += self.active
         self.run_calls()
         try:
             if time.monotonic() >= self.pending.due_at:
@@ -238,7 +272,10 @@ class Dispatcher:
         if self.pending:
             return self.pending.due_at
         free = self._free
-        return min(source.due_at(free) for source in self.sources)
+        due_at = min(source.due_at(free) for source in self.sources)
+        if self.children and free < self._vacant and self.children.are_changing(len(self.occupancy.busy)):
+            return min(due_at, time.monotonic() + CHILD_SECONDS)
+        return due_at
 
     def _start_granted(self) -> None:
         if self.granted and not self._ordinary:
@@ -248,7 +285,7 @@ class Dispatcher:
             self.granted.popleft()()
 
     def _start_ordinary(self, most: int) -> None:
-        for _ in range(min(most, len(self._ordinary))):
+        for _ in range(0 if self.occupancy.has_suspect else min(most, len(self._ordinary))):
             request = self._ordinary.popleft()
             release = partial(self.release, request)
             for name in ("on_success", "on_failure", "on_timeout"):

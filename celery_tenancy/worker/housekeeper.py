@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from .. import signals
+from ..control.endings import Endings
 from ..control.results import Results
 from ..store.connection import OUTAGES
 from ..store.work import Announcements, Registration
@@ -20,11 +21,17 @@ RECHECK_SECONDS = 0.06
 
 
 class Housekeeper:
-    def __init__(self, results: Results, worker: Registration, tasks: Mapping[str, Any]) -> None:
-        self._results, self._worker, self._tasks = results, worker, tasks
+    def __init__(self, results: Results, endings: Endings, worker: Registration, tasks: Mapping[str, Any]) -> None:
+        self._results, self._endings, self._worker, self._tasks = results, endings, worker, tasks
         self._calls: deque[Callable[[], object]] = deque()
         self.owes_results = False
+        #: The queues that may have announcements.
+        self._announced: set[str] = set()
         self.routine = Routine("The tenancy housekeeper", self.work)
+
+    def look_for_announcements(self, *queues: str) -> None:
+        self._announced.update(set(queues).intersection(self._worker.queues))
+        self.routine.poke()
 
     def add(self, call: Callable[[], object]) -> None:
         self._calls.append(call)
@@ -46,6 +53,29 @@ class Housekeeper:
             self.routine.poke()
 
     def work(self) -> float | None:
+        """Takes endings a few pages at a time, so that a big clear holds up nothing else on this thread."""
+        self._make_calls()
+        taken, postponed = 0, False
+        if self.owes_results:
+            self.owes_results = False
+            for queue in self._worker.queues:
+                more, later = self._endings.finish_some(queue)
+                taken, postponed = taken + more, postponed or later
+            self.owes_results |= bool(taken or postponed)
+        for queue in list(self._announced):
+            self._announced.discard(queue)
+            if calls := self._endings.take_announcements(queue):
+                self._announced.add(queue)
+                self._calls += calls
+        return 0 if taken or self._calls else RECHECK_SECONDS if postponed else None
+
+    def finish(self) -> None:
+        """At shutdown: what this worker's last reports left owed, but not a whole backlog of endings."""
+        self.owes_results = True
+        self._announced.clear()
+        self.work()
+
+    def _make_calls(self) -> None:
         while self._calls:
             call = self._calls.popleft()
             try:
@@ -53,8 +83,3 @@ class Housekeeper:
             except OUTAGES:
                 self._calls.appendleft(call)
                 raise
-        if self.owes_results:
-            self.owes_results = False
-            if self._results.write_owed(self._worker.queues):
-                self.owes_results = True
-        return RECHECK_SECONDS if self.owes_results else None

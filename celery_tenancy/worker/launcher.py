@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from billiard.compat import mem_rss
 from celery import signals
 from celery.app import trace
 from celery.app.task import Context
@@ -15,15 +18,41 @@ from kombu.utils.imports import symbol_by_name
 
 from ..compat import private
 from ..model.outcomes import Cancelled, Failed, Returned
-from ..tasks.attempt import execute
+from ..model.tenants import carried_tenant
+from ..store.work import Grant
+from ..tasks.abort_channel import Recent, recent
+from ..tasks.attempt import Report, execute
 from ..tasks.base import own_tasks
-from .attempts import AttemptHandle
+from ..tasks.events import TenantEvents
+from ..tasks.outages import NoRoom, make_insistent
+from .attempts import AttemptHandle, LastReport
 from .dispatcher import Dispatcher
 
 # Celery's own logger for this line, so that filters on it go on working.
 received_logger = logging.getLogger("celery.worker.strategy")
 
 CELERYS_HEADERS = {*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression"}
+
+
+def run(tracked: Any, *call: Any) -> Report:
+    """``tracked`` is the task if Celery stores its STARTED state, which it does before our base class has a say."""
+    started = time.monotonic()
+    if tracked:
+        make_insistent(tracked.backend)
+    try:
+        return execute(*call)
+    except NoRoom as gave_up:
+        return Report(None, gave_up.outcome, time.monotonic() - started)
+
+
+def run_in_child(
+    most_memory: float | None, tracked: Any, tracer: Any, held: tuple[Any, ...], *call: Any
+) -> Report | LastReport:
+    ticket = Grant._make(held).ticket
+    recent.append(Recent(ticket))
+    report = run(tracked, tracer, held, *call)
+    recent[-1] = Recent(ticket, report.outcome, report.seconds)
+    return LastReport(report) if most_memory and mem_rss() > most_memory else report
 
 
 def _note_termination(request: Any, terminated: bool, signum: Any) -> None:
@@ -35,6 +64,10 @@ class Launcher:
 
     def __init__(self, consumer: Any, dispatcher: Dispatcher, fail: Callable[[Any, Exception], None]) -> None:
         self._consumer, self._dispatcher, self._fail = consumer, dispatcher, fail
+        self._entry: Callable[..., Any] = run
+        if dispatcher.has_children:
+            most_memory = consumer.pool.options["max_memory_per_child"] if dispatcher.children else None
+            self._entry = partial(run_in_child, most_memory)
         self.tasks = own_tasks(consumer.app)
         self._request_classes = {
             name: private.on_revoked_announcement(symbol_by_name(task.Request), _note_termination)
@@ -45,6 +78,7 @@ class Launcher:
         """Raises if the message cannot be decoded."""
         consumer, name = self._consumer, headers["task"]
         events = consumer.event_dispatcher
+        sends_events = events and (not events.groups or "task" in events.groups)
         request = self._request_classes[name](
             message,
             on_ack=ack,
@@ -52,7 +86,7 @@ class Launcher:
             app=consumer.app,
             hostname=consumer.hostname,
             # It would drop them, but only after each was made.
-            eventer=events if events and (not events.groups or "task" in events.groups) else None,
+            eventer=TenantEvents(events, carried_tenant(headers)) if sends_events else None,
             task=self.tasks[name],
             connection_errors=consumer.connection_errors,
             body=message.payload,
@@ -67,8 +101,13 @@ class Launcher:
 
     def launch(self, attempt: AttemptHandle) -> None:
         try:
+            if state.revoked and attempt.request.id in state.revoked:
+                # The worker has heard a revoke that Redis does not have yet.
+                attempt.stop(Cancelled())
+                return
+            may_start = self._dispatcher.active and attempt.ledger.may_start(attempt)
             # Without a job, the pool has closed, or the solo pool has run the task already.
-            if not (self._dispatcher.active and self._submit(attempt)) and not attempt.is_over:
+            if not (may_start and self._submit(attempt)) and not attempt.is_over:
                 attempt.stop(Returned())
         except Exception as error:
             # Such as arguments that cannot be pickled for the child. The other claims must still start.
@@ -84,9 +123,10 @@ class Launcher:
             callback(request)
         hard_limit, soft_limit = request.time_limits
         self._dispatcher.occupancy.occupy(request, attempt.estimate)
+        call = (task.name, request.id, request.request_dict, request.body, None, None)
         job = consumer.pool.apply_async(
-            execute,
-            args=(tracer, tuple(attempt.grant), task.name, request.id, request.request_dict, request.body, None, None),
+            self._entry,
+            args=(task if task.track_started else None, tracer, tuple(attempt.grant), *call),
             accept_callback=attempt.on_accepted,
             timeout_callback=attempt.on_timeout,
             callback=attempt.on_report,
@@ -96,6 +136,8 @@ class Launcher:
             correlation_id=request.id,
         )
         private.remember_job(request, job)
+        if (children := self._dispatcher.children) and children.autoscaler:
+            children.keep_up(len(self._dispatcher.occupancy.busy))
         return job is not None
 
     def _announce(self, request: Any) -> None:

@@ -10,10 +10,15 @@ import selectors
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from celery.platforms import EX_FAILURE
+from celery.worker import state
 from kombu.exceptions import OperationalError
+
+from ..model.errors import FormatError
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +45,7 @@ class Routine:
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
         os.set_blocking(self._writer, False)
-        self.poked = self._stopped = self._failing = self._working = False
+        self.poked = self.stopped = self._failing = self._working = False
         self._hub: Any = None
         self._timer: Any = None
         self._timer_at = math.inf
@@ -52,7 +57,7 @@ class Routine:
 
     def stop(self) -> None:
         """Returns once no run is under way, or after a few seconds."""
-        self._stopped = True
+        self.stopped = True
         self.poke()
         deadline = time.monotonic() + STOP_SECONDS
         while self._working and time.monotonic() < deadline:
@@ -60,7 +65,7 @@ class Routine:
 
     def close(self) -> None:
         # It stays poked, so that nothing writes to the pipe again.
-        self._stopped = self.poked = True
+        self.stopped = self.poked = True
         os.close(self._reader)
         os.close(self._writer)
 
@@ -70,11 +75,12 @@ class Routine:
             os.read(self._reader, 4096)
         self.poked, self._working = False, True
         try:
-            return None if self._stopped else self._work()
+            return None if self.stopped else self._work()
         finally:
             self._working = False
 
-    def _run(self) -> float | None:
+    def run(self) -> float | None:
+        """Like ``step``, but an error is logged, and leads to another try."""
         try:
             pause = self.step()
         except OperationalError as error:
@@ -82,24 +88,27 @@ class Routine:
                 logger.warning("%s waits: %s", self.name, error)
             self._failing = True
             return RETRY_SECONDS
+        except FormatError as error:
+            if state.should_stop is None:
+                logger.critical("This worker stops. %s", error)
+                state.should_stop = EX_FAILURE  # type: ignore[assignment]
+            return None
         except Exception:
             logger.exception("%s failed, and tries again.", self.name)
             return RETRY_SECONDS
         self._failing = False
         return pause
 
-    def _loop(self) -> None:
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._reader, selectors.EVENT_READ)
-            while not self._stopped:
-                pause = self._run()
-                selector.select(None if pause is None else min(pause, 3600))
-
-    def start_thread(self, *, native: bool = False) -> None:
+    def start_thread(self, *others: Routine, native: bool = False) -> None:
+        """The ``others`` take turns with it on the same thread."""
+        loop = partial(_take_turns, (self, *others))
         if native:
-            start_native_thread(self._loop, self.name)
+            start_native_thread(loop, self.name)
         else:
-            threading.Thread(target=self._loop, name=self.name, daemon=True).start()
+            threading.Thread(target=loop, name=self.name, daemon=True).start()
+
+    def fileno(self) -> int:
+        return self._reader
 
     def attach(self, hub: Any) -> None:
         """Runs on the worker's event loop instead. A pipe wakes it, because ``call_soon`` may not."""
@@ -108,7 +117,7 @@ class Routine:
         self.poke()
 
     def run_on_hub(self) -> None:
-        pause = self._run()
+        pause = self.run()
         if pause == 0:
             self.poke()
         elif pause is not None and time.monotonic() + pause < self._timer_at:
@@ -120,3 +129,16 @@ class Routine:
     def _on_timer(self) -> None:
         self._timer, self._timer_at = None, math.inf
         self.poke()
+
+
+def _take_turns(routines: Sequence[Routine]) -> None:
+    due = dict.fromkeys(routines, 0.0)
+    with selectors.DefaultSelector() as selector:
+        for routine in routines:
+            selector.register(routine, selectors.EVENT_READ)
+        while not all(routine.stopped for routine in routines):
+            woken = {key.fileobj for key, _ in selector.select(min(min(due.values()) - time.monotonic(), 3600))}
+            for routine in routines:
+                if routine in woken or due[routine] <= time.monotonic():
+                    pause = routine.run()
+                    due[routine] = math.inf if pause is None else time.monotonic() + pause

@@ -41,6 +41,8 @@ def test_no_other_module_touches_a_private_attribute():
     [
         (Request, "_apply_result _already_revoked _already_cancelled _announce_revoked("),
         (asynpool.AsynPool, "self._cache self._active_writers job._writer job._write_to _flush_writer("),
+        (asynpool.AsynPool, "self._all_inqueues self._busy_workers self.outbound_buffer self._waiting_to_start"),
+        (asynpool.AsynPool.on_process_alive, "self._fileno_to_inq[proc.inqW_fd]"),
         (asynpool.AsynPool._track_child_process, "self._event_process_exit,"),
         (amqp.transport.TCPTransport.write, "self._write(s)"),
         (thread.ApplyResult, "self.f"),

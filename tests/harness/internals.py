@@ -3,6 +3,7 @@
 from celery import Celery
 
 from celery_tenancy.app.extension import extension_of
+from celery_tenancy.control.endings import Endings
 from celery_tenancy.control.results import Results
 from celery_tenancy.store import clock, work
 from celery_tenancy.store.policy import Policy
@@ -28,7 +29,7 @@ def dismiss_workers(app, queues):
             pass
     # Until no result is still lent to one of them for writing.
     clock.advance(store, 3600)
-    Results(app, store, extension.queues, 1).write_owed(queues)
+    Endings(app, store, extension.queues, Results(app), 1).store_results(queues)
 
 
 def package_keys(client):
