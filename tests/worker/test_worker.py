@@ -104,9 +104,9 @@ def test_the_policy_that_appeared_last_wins_while_it_has_a_worker(make_fleet):
     fleet.worker(size=8)
     group(fleet.work.s(gate="first") for _ in range(3)).apply_async(tenant="acme")
     assert len(fleet.settled(running=1)) == 1
-    newer = fleet.worker("-Q", "elsewhere", tenancy_tiers={"free": {"concurrency": 3}})
+    newer = fleet.worker(tenancy_tiers={"free": {"concurrency": 3}})
     fleet.wait("start", 3)
-    fleet.worker("-Q", "elsewhere")
+    fleet.worker()
     assert any("disagree on tiers" in finding.problem for finding in fleet.tenancy.doctor())
     waiting = fleet.work.apply_async(tenant="acme")
     fleet.open("first")
