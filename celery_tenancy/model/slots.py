@@ -103,7 +103,7 @@ class Failure:
     error: str = ""
     #: A pass over it died, so later ones note each item before they start it.
     has_died: bool = False
-    #: The keys, in hex, of the items that were under way at a death. They go last.
+    #: The keys, in hex, of the items that were under way at a death. They go last, the latest last of all.
     suspects: list[str] = field(default_factory=list)
 
     @property

@@ -67,8 +67,8 @@ class Tick:
         for failure in (*progress.retrying, self._due_slot()):
             if failure.label == progress.under_way:
                 failure.has_died = True
-                if progress.item_under_way and progress.item_under_way not in failure.suspects:
-                    failure.suspects.append(progress.item_under_way)
+                if item := progress.item_under_way:
+                    failure.suspects = [*(each for each in failure.suspects if each != item), item]
                 logger.error("A pass over slot %d of %s was killed.", failure.index, self.processor.name)
                 self._record(failure, WorkerLostError("Its process died, or hit a hard time limit."), 1)
                 return
@@ -197,7 +197,7 @@ class Tick:
                 last[key] = item
             else:
                 yield key, item
-        yield from last.items()
+        yield from sorted(last.items(), key=lambda pair: suspects.index(pair[0].hex()))
 
     def _keyed_pass(self, slot: Slot, failure: Failure) -> tuple[Exception | None, int]:
         label, last_error = failure.label, None

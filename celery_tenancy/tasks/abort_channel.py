@@ -141,5 +141,5 @@ def prepare_child(**_signal: object) -> None:
     """Runs in each new child of a prefork pool."""
     channel, _, parent = os.environ.get(CHANNEL_VARIABLE, "").partition(" ")
     if channel and int(parent) == os.getppid():
-        lead_own_group(int(parent))
+        lead_own_group(int(parent), lambda: bool(recent) and recent[-1].outcome is None)
         listen(channel)

@@ -8,20 +8,21 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from celery import signals
 
 
-def lead_own_group(parent: int) -> None:
+def lead_own_group(parent: int, is_in_task: Callable[[], bool]) -> None:
     """A SIGTERM to the worker's group then spares the task. A SIGKILL would spare its subprocesses, hence the rest."""
     os.setpgrp()
     if sys.platform == "linux":
-        _kill_group_at_death()
+        _kill_group_at_death(is_in_task)
     else:
         threading.Thread(target=_kill_group_after, args=(parent,), name="tenancy-orphan-watch", daemon=True).start()
 
 
-def _kill_group_at_death() -> None:
+def _kill_group_at_death(is_in_task: Callable[[], bool]) -> None:
     """Celery has Linux kill a child along with its worker, so no code of ours gets to run. The kernel does it for us.
 
     When one end of a pipe closes, it signals the owner of the other. Both ends are ours, and close as we die.
@@ -37,7 +38,7 @@ def _kill_group_at_death() -> None:
             os.close(ends.pop())
 
     def spare_group(**_: object) -> None:
-        for end in ends:
+        for end in () if is_in_task() else ends:
             fcntl.fcntl(end, fcntl.F_SETFL, 0)
 
     # A task's own forks would keep the pipe open.

@@ -8,8 +8,10 @@ import pytest
 from billiard.exceptions import WorkerLostError
 from celery import group
 
+from celery_tenancy import InvalidTask
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.store import clock
+from celery_tenancy.store.messages import Envelope
 from tests.harness.history import most_at_once
 from tests.harness.processes import until
 from tests.harness.servers import RedisServer
@@ -41,6 +43,20 @@ def test_a_poison_task_among_a_thousand_fails_alone(make_fleet, pool, victim):
     assert set(fleet.labels("end")) == set(range(1000))
     assert {fleet.tenancy.status(event.id).state for event in fleet.history("start", task="work")} == {"COMPLETED"}
     assert not fleet.history("errback")
+
+
+def test_a_message_that_cannot_be_unpacked_fails_alone(make_fleet, monkeypatch):
+    fleet = make_fleet(tenancy_tiers={"free": {"concurrency": 1}})
+    with monkeypatch.context() as patch:
+        patch.setattr(Envelope, "pack", lambda *_: b"\xc1")
+        damaged = fleet.work.apply_async(tenant="acme")
+    following = fleet.work.apply_async(["next"], tenant="acme")
+    fleet.worker()
+    assert following.get(30) == "next"
+    with pytest.raises(InvalidTask, match="cannot be unpacked"):
+        damaged.get(30)
+    assert fleet.status(damaged).state == "FAILED"
+    fleet.assert_tidy()
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
@@ -92,13 +108,17 @@ def lives(pid):
         return False
 
 
-@pytest.mark.parametrize("victim", ["group", "worker", "child"])
+@pytest.mark.parametrize("victim", ["group", "worker", "child", "task"])
 def test_a_tasks_subprocess_dies_with_it(make_fleet, victim):
     fleet = make_fleet(extend=FAULTY, tenancy_lease=1)
     worker = fleet.worker(pool="prefork", size=1)
-    fleet.spawns.delay("go")
+    result = fleet.spawns.delay("go")
     (spawned,) = fleet.wait("spawned")
-    os.kill({"group": -worker.pid, "worker": worker.pid, "child": spawned.pid}[victim], signal.SIGKILL)
+    if victim == "task":
+        fleet.wait_active(worker)
+        result.revoke(terminate=True)
+    else:
+        os.kill({"group": -worker.pid, "worker": worker.pid, "child": spawned.pid}[victim], signal.SIGKILL)
     try:
         until(lambda: not lives(spawned.child), "the subprocess to die", timeout=10)
     finally:
