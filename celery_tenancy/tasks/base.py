@@ -126,7 +126,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
             make_plan(cls, cls.name or cls.__name__)
 
     def start_strategy(self, app: Any, consumer: Any, **options: Any) -> Any:
-        self._tenancy.pool_limits = consumer.pool.options.get("timeout"), consumer.pool.options.get("soft_timeout")
+        coroutines.prepare_worker(self._tenancy, consumer.pool)
         return super().start_strategy(app, consumer, **options)
 
     @cached_property

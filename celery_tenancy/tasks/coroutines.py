@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import builtins
+import gc
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar, copy_context
@@ -18,6 +19,7 @@ from ..app.event_loop import Run, off_loop, running_loop
 from ..compat.pydantic_tasks import result_dumper
 from ..compat.task_stacks import Stacks
 from ..model.errors import Aborted
+from ..model.plans import Plan
 from .abort import REVOKED
 from .attempt import Attempt, current_attempt
 from .declarations import is_async
@@ -25,6 +27,8 @@ from .declarations import is_async
 T = TypeVar("T")
 
 HOOKS = ("before_start", "on_success", "on_retry", "on_failure", "after_return")
+#: About as many as the garbage collector tracks for a task that is running.
+OBJECTS_A_TASK = 60
 
 #: The attempt whose coroutine this code is part of.
 _inside: ContextVar[Attempt | None] = ContextVar("inside_coroutine_of", default=None)
@@ -39,6 +43,13 @@ def adapt(cls: type) -> None:
         if is_async(function) and getattr(function, "tenancy_adapter", None) is not function:
             adapter = _adapter(function, is_body=name == "run")
             setattr(cls, name, adapter if method is function else type(method)(adapter))
+
+
+def prepare_worker(plan: Plan, pool: Any) -> None:
+    plan.pool_limits = pool.options.get("timeout"), pool.options.get("soft_timeout")
+    if plan.is_async and 0 < gc.get_threshold()[0] < (young := OBJECTS_A_TASK * min(pool.limit or 1, 1000)):
+        # Tasks that wait outlive the collector's young generation, which then spends a quarter of the CPU on them.
+        gc.set_threshold(young)
 
 
 def _adapter(function: Callable[..., Any], *, is_body: bool) -> Callable[..., Any]:
