@@ -58,6 +58,7 @@ from ..worker.intake import Intake
 from ..worker.launcher import Launcher
 from ..worker.lease import Lease
 from ..worker.routine import RETRY_SECONDS, Routine
+from ..worker.tier_refresh import TierRefresh
 from ..worker.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -114,6 +115,7 @@ class Node:
         }
         self.claims = RedisSource(consumer, store, worker, **parts, register=self.lease.routine.poke)
         dispatcher.sources.append(self.claims)
+        self.tier_refresh = TierRefresh(store, extension.tiers)
         self.broker = BrokerSource(backlog, settings, worker, **parts, intake=intake) if backlog.in_broker else None
         self.adoption = self.broker.adoption if self.broker else Adoption(backlog, intake, housekeeper)
         if self.broker:
@@ -162,6 +164,7 @@ class Node:
         if not self.dispatcher.has_children:
             abort_channel.listen(self.ledger.channel)
         self.lease.routine.start_thread(native=True)
+        self.tier_refresh.start()
         self.housekeeper.routine.start_thread(self.dispatcher.flusher)
         self.adoption.routine.start_thread()
         if not consumer.hub:
@@ -277,6 +280,7 @@ class Node:
             time.sleep(RETRY_SECONDS)
 
     def _leave(self) -> None:
+        self.tier_refresh.stop()
         dispatcher = self.dispatcher
         for routine in (dispatcher.pump, dispatcher.flusher, self.adoption.routine, self.housekeeper.routine):
             routine.stop()

@@ -9,7 +9,7 @@ from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError, TimeLimit
 from celery_tenancy import Tenancy
 from tests.conftest import TIERS
 from tests.harness.fleet import Fleet
-from tests.harness.processes import PATIENCE
+from tests.harness.processes import PATIENCE, until
 from tests.harness.servers import RedisServer
 
 SIZES = {"threads": 50, "gevent": 50, "prefork": 1, "solo": 1}
@@ -110,6 +110,15 @@ def test_a_hard_time_limit_ends_a_coroutine_that_ignores_cancellation(fleet):
         result.get(PATIENCE)
     if fleet.pool != "prefork":
         assert fleet.history("end", id=result.id)
+    assert fleet.which_loop.delay().get(PATIENCE)
+
+
+def test_terminate_cancels(fleet):
+    result = started(fleet, fleet.sleeps.delay())
+    result.revoke(terminate=True)
+    with pytest.raises(TaskRevokedError):
+        result.get(PATIENCE)
+    until(lambda: fleet.history("cancelled", id=result.id), "the coroutine to be cancelled")
     assert fleet.which_loop.delay().get(PATIENCE)
 
 
