@@ -62,11 +62,11 @@ def on_revoke(
     try:
         found = Commands(panel.app).revoke(marks)
     except OperationalError:
-        # Which are ours is unknown. This much stops either kind from starting here, and stores no result.
-        state.revoked.update(ids)
+        # Which are ours is unknown, so no result is stored yet. Celery's set stops either kind from starting here.
         panel.consumer.tenancy_node.on_revoke(marks)
         found = ["cancelled"] * len(ids)
     ours = {each for each, answer in zip(ids, found, strict=True) if answer != "unknown"}
+    state.revoked.update(ours)
     if terminate:
         for request in filter(None, map(state.requests.get, ours)):
             # On the threads and solo pools, only the abort signal can stop a task.

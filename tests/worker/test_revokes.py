@@ -66,6 +66,8 @@ def test_a_waiting_task_gets_its_event_its_signal_and_its_result(make_fleet):
     heard = fleet.history("revoked", pid=worker.pid)
     assert sorted((*event.args, event.id) for event in heard) == sorted((key, each.id) for key, each in results.items())
     assert not in_caller
+    inspect = fleet.app.control.inspect([worker.hostname], timeout=30)
+    assert results["t6"].id in inspect.revoked()[worker.hostname]
 
 
 def test_a_chain_ends_though_the_caller_cannot_read_its_message(make_fleet):
