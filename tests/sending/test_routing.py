@@ -79,10 +79,19 @@ def test_redis_has_ten_priorities_unless_steps_are_given(steps, ranks):
     assert [rank_of(app, each) for each in (None, 1, "4", 5, "high")] == ranks
 
 
+@pytest.mark.parametrize(("strategy", "first"), [("priority", "urgent"), ("sorted", "bulk")])
+def test_queues_are_served_in_the_order_that_the_transport_is_given(make_fleet, strategy, first):
+    fleet = make_fleet(broker_transport_options={"queue_order_strategy": strategy})
+    for queue in ["bulk", "urgent"] * 6:
+        fleet.work.apply_async([queue], queue=queue, tenant="acme")
+    fleet.worker("-Q", "urgent,bulk", size=1)
+    assert [event.label for event in fleet.wait("start", 12)[:6]] == [first] * 6
+
+
 def test_the_broker_backlog_keeps_that_order_among_the_messages_that_it_holds(make_fleet):
     fleet = make_fleet(broker_transport_options={"queue_order_strategy": "priority"}, tenancy_backlog="broker")
     fleet.worker("-Q", "urgent,bulk", "--prefetch-multiplier", 20, size=1)
-    fleet.work.apply_async(["first"], {"gate": "go"}, queue="bulk", tenant="acme")
+    fleet.work.apply_async(["first"], {"gate": "go"}, queue="urgent", tenant="acme")
     fleet.wait("start")
     for queue in ["bulk", "urgent"] * 6:
         fleet.work.apply_async([queue], queue=queue, tenant="acme")
