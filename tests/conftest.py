@@ -19,6 +19,9 @@ def pytest_configure(config):
 def assert_no_leak(request, config):
     if not request.node.get_closest_marker("damages_store"):
         leaked = leaked_keys(config)
+        # Once is enough, though a fleet and its Redis both look.
+        if leaked:
+            request.node.add_marker(pytest.mark.damages_store("reported"))
         assert not leaked, f"Keys that outlast all work: {leaked}"
 
 

@@ -1,7 +1,9 @@
 import signal
+from datetime import datetime, timezone
 
 import pytest
 from celery import signals
+from kombu import Connection
 
 from tests.harness.processes import PATIENCE, until
 
@@ -23,10 +25,11 @@ def test_a_worker_follows_the_queues_that_it_is_given_and_relieved_of(make_fleet
     fleet = make_fleet()
     asked = {"destination": [fleet.worker().hostname], "reply": True, "timeout": PATIENCE}
     assert fleet.app.control.add_consumer("added", **asked)
+    fleet.work.apply_async(queue="added").get(PATIENCE)
     assert fleet.app.control.cancel_consumer("celery", **asked)
     left, taken = fleet.work.delay("left"), fleet.work.apply_async(["taken"], queue="added")
     assert taken.get(PATIENCE) == "taken"
-    assert fleet.labels() == ["taken"]
+    assert fleet.labels() == [None, "taken"]
     fleet.wait_status(left, "PENDING", "no-worker")
 
 
@@ -34,7 +37,7 @@ def test_a_worker_follows_the_queues_that_it_is_given_and_relieved_of(make_fleet
 def test_a_task_that_a_child_has_not_yet_taken_outlasts_a_reconnection(make_fleet):
     fleet = make_fleet()
     worker = fleet.worker(pool="prefork", size=1)
-    fleet.work.delay("warm").get(PATIENCE)
+    fleet.wait_status(fleet.work.delay("warm"), "COMPLETED")
     for child in worker.children():
         child.send_signal(signal.SIGSTOP)
     result = fleet.work.delay("handed over")
@@ -60,3 +63,32 @@ def test_a_prefork_pool_has_the_handler_that_waits_for_a_childs_exit(make_fleet)
     fleet = make_fleet()
     fleet.worker(pool="prefork", size=1, extend=f"{__name__}:note_the_exit_handler")
     assert fleet.wait("handler")[0].wraps
+
+
+@pytest.mark.patch("task_consumer.channel.qos.can_consume")
+def test_with_no_prefetch_an_ordinary_task_gets_in_line_while_ours_fill_the_pool(make_fleet):
+    fleet = make_fleet(worker_disable_prefetch=True)
+    worker = fleet.worker(pool="prefork", size=1)
+    fleet.work.delay(gate="never")
+    fleet.wait("start")
+    # The transport may be waiting for a message since before the pool filled. An expired one ends that wait.
+    fleet.plain.apply_async(expires=datetime(2000, 1, 1, tzinfo=timezone.utc))
+    worker.wait_for_log("Discarding revoked task")
+    worker.wait_for_log(f"{fleet.plain.delay().id}] received")
+
+
+def note_waits(project):
+    drain = Connection.drain_events
+
+    def noting(connection, **options):
+        project.note("wait", seconds=options.get("timeout"))
+        return drain(connection, **options)
+
+    Connection.drain_events = noting
+
+
+@pytest.mark.patch("connection.drain_events")
+def test_a_worker_with_no_event_loop_never_waits_long_on_the_broker(make_fleet):
+    fleet = make_fleet(worker_enable_remote_control=False)
+    fleet.worker(pool="gevent", extend=f"{__name__}:note_waits")
+    assert {event.seconds for event in fleet.wait("wait", 2)} == {0.01}

@@ -10,7 +10,6 @@ from tests.harness.processes import Process, celery_command, until
 
 
 @pytest.mark.parametrize("config", [{}, {"worker_disable_prefetch": True}])
-@pytest.mark.patch("task_consumer.channel.qos.can_consume", "connection.drain_events", case="threads")
 def test_ordinary_tasks_and_ours_share_the_pool(make_fleet, pool, config):
     fleet = make_fleet(task_ignore_result=True, **config)
     group(task.s(seconds=0.02) for task in (fleet.plain, fleet.work) for _ in range(60)).delay()
