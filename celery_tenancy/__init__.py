@@ -15,8 +15,10 @@ from .model.errors import (
     StoreUnavailable,
     TenancyError,
 )
+from .model.history import Action, FailedTask, FailureGroup, Histogram, Page, TaskInfo, Timings, Usage, WorkerInfo
+from .model.keys import Debounce, Ordered, Unique
 from .model.limits import ConcurrencyLimit, Decision, RateLimit, RetryAfter
-from .model.reports import Finding, LimitInfo, QueueInfo, SlotInfo, TaskState, TaskStatus, TenantInfo
+from .model.reports import Finding, LimitInfo, PauseInfo, QueueInfo, SlotInfo, TaskState, TaskStatus, TenantInfo
 from .model.slots import Slot
 from .model.tenants import Tenant, current_tenant, tenant_context
 from .patches import table as _patches
@@ -34,19 +36,27 @@ __all__ = [
     "AbortSignal",
     "AbortableTask",
     "Aborted",
+    "Action",
     "AsyncRateLimiter",
     "BacklogFull",
     "ConcurrencyLimit",
     "ConfigurationError",
+    "Debounce",
     "Decision",
     "Draining",
     "EnqueueRefused",
+    "FailedTask",
+    "FailureGroup",
     "Finding",
+    "Histogram",
     "InvalidCheckpoint",
     "InvalidTask",
     "InvalidTenant",
     "LimitInfo",
     "NotFound",
+    "Ordered",
+    "Page",
+    "PauseInfo",
     "QueueInfo",
     "RateLimit",
     "RateLimitError",
@@ -57,6 +67,7 @@ __all__ = [
     "SlotInfo",
     "SlotProcessor",
     "StoreUnavailable",
+    "TaskInfo",
     "TaskState",
     "TaskStatus",
     "Tenancy",
@@ -65,6 +76,10 @@ __all__ = [
     "TenantInfo",
     "TenantLogFilter",
     "TenantTask",
+    "Timings",
+    "Unique",
+    "Usage",
+    "WorkerInfo",
     "current_tenant",
     "signals",
     "tenant_context",

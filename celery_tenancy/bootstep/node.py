@@ -4,8 +4,8 @@ Threads, and the state that each owns:
 
 - The loop: the dispatcher, the sources, the launcher, the children and the broker's channel. It is Celery's event
   loop, or a thread of ours where Celery has none.
-- The lease: its own connection to Redis, and the watchdog. It never waits for another thread, or for the broker.
-- The housekeeper: results, signals, changes of policy, and reports while the loop cannot make them.
+- The lease: its own connection to Redis, the watchdog and preemption. It never waits for a thread or the broker.
+- The housekeeper: results, signals, changes of policy, timings, and reports while the loop cannot make them.
 - Adoption: messages on their way from the broker to Redis.
 - The listeners, for Redis's notices, for revokes and, where tasks run in this process, for aborts. They own nothing.
 
@@ -57,8 +57,10 @@ from ..worker.housekeeper import Housekeeper
 from ..worker.intake import Intake
 from ..worker.launcher import Launcher
 from ..worker.lease import Lease
+from ..worker.preemption import Preemption
 from ..worker.routine import RETRY_SECONDS, Routine
 from ..worker.tier_refresh import TierRefresh
+from ..worker.timings import TimingReporter
 from ..worker.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -90,6 +92,8 @@ class Node:
         self._closed = threading.Event()
         self._server_checked = self._check_server()
 
+        for task in tasks.values() if backlog.in_broker else ():
+            task._tenancy.require_redis_backlog()
         policy = Policy.of(
             settings, [task._tenancy for task in tasks.values()], celery_rates=not consumer.disable_rate_limits
         )
@@ -106,6 +110,7 @@ class Node:
         own_store = open_store(settings, extension.broker)
         watchdog = Watchdog(own_store, worker, ledger, dispatcher, settings.lease / 2, housekeeper.announce)
         self.lease = Lease(own_store, worker, ledger, watchdog, settings.lease, self._on_renewal)
+        self._preemption, self._timings = Preemption(own_store, ledger), TimingReporter(store, ledger)
         launcher = Launcher(consumer, dispatcher, housekeeper.conclude)
         parts: dict[str, Any] = {
             "dispatcher": dispatcher,
@@ -114,6 +119,7 @@ class Node:
             "housekeeper": housekeeper,
         }
         self.claims = RedisSource(consumer, store, worker, **parts, register=self.lease.routine.poke)
+        self.claims.on_preemptible = self._preemption.on_start
         dispatcher.sources.append(self.claims)
         self.tier_refresh = TierRefresh(store, extension.tiers)
         self.broker = BrokerSource(backlog, settings, worker, **parts, intake=intake) if backlog.in_broker else None
@@ -124,6 +130,7 @@ class Node:
         self.notice_handlers: dict[str, Callable[..., object]] = {
             "work": self.claims.wake,
             "revoke": lambda ticket: ledger.abort([ticket], REVOKED),
+            "preempt": ledger.preempt,
             "announce": housekeeper.look_for_announcements,
             "changed": self.broker.reconsider if self.broker else noop,
             "subscribed": self._on_subscribed,
@@ -140,8 +147,8 @@ class Node:
 
     @property
     def routines(self) -> tuple[Routine, ...]:
-        dispatcher = self.dispatcher
-        return self.lease.routine, dispatcher.pump, dispatcher.flusher, self.adoption.routine, self.housekeeper.routine
+        parts = self.lease, self.adoption, self.housekeeper, self._preemption, self._timings
+        return self.dispatcher.pump, self.dispatcher.flusher, *(part.routine for part in parts)
 
     def start(self, *, threads: bool = True) -> None:
         """Called for each connection to the broker. Without ``threads``, the caller steps the ``routines``."""
@@ -163,9 +170,9 @@ class Node:
         consumer, app = self._consumer, self._consumer.app
         if not self.dispatcher.has_children:
             abort_channel.listen(self.ledger.channel)
-        self.lease.routine.start_thread(native=True)
         self.tier_refresh.start()
-        self.housekeeper.routine.start_thread(self.dispatcher.flusher)
+        self.lease.routine.start_thread(self._preemption.routine, native=True)
+        self.housekeeper.routine.start_thread(self.dispatcher.flusher, self._timings.routine)
         self.adoption.routine.start_thread()
         if not consumer.hub:
             self.dispatcher.pump.start_thread()
@@ -282,13 +289,15 @@ class Node:
     def _leave(self) -> None:
         self.tier_refresh.stop()
         dispatcher = self.dispatcher
-        for routine in (dispatcher.pump, dispatcher.flusher, self.adoption.routine, self.housekeeper.routine):
-            routine.stop()
+        for routine in self.routines:
+            if routine is not self.lease.routine:
+                routine.stop()
         dispatcher.finish_call()
         for attempt in self.ledger.running():
             attempt.cut_short()
         try:
             self._report()
+            self._timings.report()
             self.lease.routine.stop()
             # This gives back whatever the worker still holds, with no delivery spent.
             while not work.renew(self._store, self.worker, lease=0).wait:

@@ -62,7 +62,8 @@ class BrokerAttempt(AttemptHandle):
         """Celery's acks_late decides what follows."""
         with contextlib.suppress(MemoryError):
             self.request.on_failure(info)
-        self.end(Died() if self.request.task.acks_late and self.request.task.reject_on_worker_lost else Failed())
+        task = self.request.task
+        self.end(Died() if task.acks_late and task.reject_on_worker_lost else Failed("WorkerLostError"))
 
     def after_settling(self, outcome: Outcome) -> Callable[[], None] | None:
         if isinstance(outcome, Cancelled):

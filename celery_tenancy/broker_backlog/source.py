@@ -16,6 +16,7 @@ from kombu.exceptions import OperationalError
 
 from ..control.results import Revoked
 from ..model.outcomes import Failed, Returned
+from ..model.scopes import Scope
 from ..model.settings import Settings
 from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, timestamp
 from ..store import removal, work
@@ -273,7 +274,7 @@ class BrokerSource:
     def _forget_lost_messages(self) -> None:
         """The broker drops a message without a word when it expires or is purged. Its job would count for ever."""
         for queue in filter(self.side.is_empty, self._worker.queues):
-            removal.evict(self._store, "queue", queue, "forget")
+            removal.evict(self._store, Scope(queue=queue), "forget")
 
     def _publish_outbound(self) -> None:
         """The old copy is acknowledged only once the broker has the new one."""
@@ -307,7 +308,7 @@ class BrokerSource:
             )
         except Exception as error:
             self._conclude(message, error)
-            self._ledger.settle(grant, Failed())
+            self._ledger.settle(grant, Failed.of(error))
             return
         attempt = BrokerAttempt(
             self._ledger, grant, request, estimate, partial(self._shares.correct, delivery.queue, estimate)

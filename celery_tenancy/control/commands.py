@@ -14,6 +14,7 @@ from ..app.extension import extension_of
 from ..compat import private
 from ..model.errors import ConfigurationError
 from ..model.rates import parse_celery_rate
+from ..model.scopes import Scope
 from ..sending.backlog import stamp_marks
 from ..sending.publisher import Publisher
 from ..store import controls, removal, reports
@@ -49,19 +50,19 @@ class Commands:
         self._endings.store_results(queues)
         return found
 
-    def evict(self, scope: str, name: str, how: str, progress: Progress | None = None) -> int:
+    def evict(self, scope: Scope, how: str, progress: Progress | None = None) -> int:
         """Takes every job out first, so that none starts while results are being written."""
-        taken, queues = removal.evict(self._store, scope, name, how)
+        taken, queues = removal.evict(self._store, scope, how)
         self._endings.store_results(queues, progress)
         return taken
 
-    def cancel_all(self, scope: str, name: str, progress: Progress | None) -> int:
+    def cancel_all(self, scope: Scope, progress: Progress | None) -> int:
         # In this order, or the slots that the aborted tasks free would go to the waiting ones.
-        taken, queues = removal.evict(self._store, scope, name, "cancel")
-        aborted = removal.abort_running(self._store, scope, name)
+        taken, queues = removal.evict(self._store, scope, "cancel")
+        aborted = removal.abort_running(self._store, scope)
         self._endings.store_results(queues, progress)
         # A running task may have sent its retry in between.
-        return taken + aborted + self.evict(scope, name, "cancel", progress)
+        return taken + aborted + self.evict(scope, "cancel", progress)
 
     def set_task_rate(self, name: str, rate: object) -> bool:
         """Returns False if the task is not one of ours."""
@@ -75,7 +76,7 @@ class Commands:
         purged = 0
         with Publisher(self._app, self._queues) as publisher:
             for queue in queues:
-                cancelled = self.evict("queue", queue, "cancel")
+                cancelled = self.evict(Scope(queue=queue), "cancel")
                 purged += 0 if self._in_broker else cancelled
                 for name in set(self._queues.for_tiers(queue)) - {queue}:
                     with publisher.channel() as channel:

@@ -24,11 +24,12 @@ Source = str | Callable[..., Any]
 
 LONGEST_NAME = 256
 LONGEST_GROUP = 4096
+MOST_COST = 1e15
 
 
-def limit_name(name: object) -> str:
+def limit_name(name: object, what: str = "A limit's name") -> str:
     if not isinstance(name, str) or not name.strip() or len(name) > LONGEST_NAME or not name.isprintable():
-        raise ConfigurationError(f"A limit's name must be 1 to {LONGEST_NAME} printable characters, not {brief(name)}.")
+        raise ConfigurationError(f"{what} must be 1 to {LONGEST_NAME} printable characters, not {brief(name)}.")
     return name.strip()
 
 
@@ -47,15 +48,25 @@ def group_key(what: str, value: object) -> str:
     return text
 
 
-def checked_cost(what: str, value: object, rate: Rate | None = None) -> float:
+def checked_cost(what: str, value: object, rate: Rate | None = None, most: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, (Real, Decimal)):
         raise InvalidTask(f"{what}: the cost must be a number, not {type(value).__name__} {brief(value)}.")
     cost = math.inf if isinstance(value, int) and value.bit_length() > 1000 else float(value)
     if not 0 <= cost < math.inf:
         raise InvalidTask(f"{what}: the cost must be finite and not negative or NaN, but it is {cost}.")
+    if cost > most:
+        raise InvalidTask(f"{what}: the cost is {cost:g}; the limit is {most:g}.")
     if rate and cost > rate.largest_cost:
         raise InvalidTask(f"{what}: a cost of {cost:.15g} can never fit in {rate}.")
     return cost
+
+
+def sources(by: Source | tuple[Source, ...] | None) -> tuple[Source, ...]:
+    given: tuple[Source, ...] = () if by is None else tuple(by) if isinstance(by, (tuple, list)) else (by,)
+    for source in given:
+        if not (isinstance(source, str) or callable(source)):
+            raise ConfigurationError(f"by must be an argument's name or a function, not {brief(source)}.")
+    return given
 
 
 class Limit:
@@ -66,10 +77,7 @@ class Limit:
 
     def __init__(self, by: Source | tuple[Source, ...] | None, name: str | None) -> None:
         self.name = None if name is None else limit_name(name)
-        self.by: tuple[Source, ...] = () if by is None else tuple(by) if isinstance(by, (tuple, list)) else (by,)
-        for source in self.by:
-            if not (isinstance(source, str) or callable(source)):
-                raise ConfigurationError(f"by must be an argument's name or a function, not {brief(source)}.")
+        self.by = sources(by)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.allowance)!r}, name={self.name!r})"

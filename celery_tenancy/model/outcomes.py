@@ -4,6 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+#: In characters. Of a traceback, the end is kept.
+LONGEST_TEXT, LONGEST_TRACEBACK = 2000, 8000
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -14,8 +21,22 @@ class Completed(Outcome):
     """The task returned, or ignored its message."""
 
 
+@dataclass(frozen=True)
 class Failed(Outcome):
     """Celery has stored the failure."""
+
+    #: The name of the exception's class.
+    error: str = "Exception"
+    text: str = ""
+    traceback: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, traceback: str | None = None) -> Failed:
+        try:
+            text = _storable(str(error)[:LONGEST_TEXT])
+        except Exception as problem:
+            text = f"(its __str__ raised {type(problem).__name__})"
+        return cls(type(error).__name__, text, traceback and _storable(traceback[-LONGEST_TRACEBACK:]))
 
 
 class Returned(Outcome):

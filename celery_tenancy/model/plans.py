@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kombu.utils import json
+
 from .errors import ConfigurationError, InvalidTask, InvalidTenant
+from .keys import KeyRule
 from .limits import Limit, RateLimit, Source, checked_cost, group_key
 from .rates import Rate
 from .tenants import tenant_id
@@ -87,7 +91,11 @@ class Plan:
         rate: Rate | None,
         has_tenant: bool,
         is_async: bool = False,
+        key_rule: KeyRule | None = None,
+        preemptible: bool = False,
+        keep_failed: bool = True,
     ) -> None:
+        self.key_rule, self.preemptible, self.keep_failed = key_rule, preemptible, keep_failed
         self.task, self.signature, self.has_tenant, self.is_async = task, signature, has_tenant, is_async
         #: Celery's own ``rate_limit``.
         self.rate = rate
@@ -105,6 +113,13 @@ class Plan:
         self.grouped = [use for use in by_name if use.by]
         self.priced = [use for use in by_name if use.cost]
         self.shape = self._shape()
+        self._key_readers = self._readers(f"{task}: {key_rule.option}", key_rule.by) if key_rule else ()
+
+    def _readers(self, what: str, by: Sequence[Source]) -> tuple[Reader | None, ...]:
+        by_tenant = "tenant" not in self.signature.parameters
+        return tuple(
+            None if source == "tenant" and by_tenant else Reader(f"{what}: by", source, self.signature) for source in by
+        )
 
     def _use(self, limit: Limit) -> Use:
         taken = {use.name for use in self.uses}
@@ -115,13 +130,8 @@ class Plan:
         while name in taken:
             name += "+"
         what = f"{self.task}: limit {name!r}"
-        by_tenant = "tenant" not in self.signature.parameters
-        by = tuple(
-            None if source == "tenant" and by_tenant else Reader(f"{what}: by", source, self.signature)
-            for source in limit.by
-        )
         cost = None if isinstance(limit.cost, (int, float)) else Reader(f"{what}: cost", limit.cost, self.signature)
-        return Use(limit, name, by, cost)
+        return Use(limit, name, self._readers(what, limit.by), cost)
 
     def _shape(self) -> str | None:
         """Changes whenever the groups and costs that were read at a send stop meaning the same."""
@@ -159,9 +169,34 @@ class Plan:
             if use.cost and isinstance(use.limit, RateLimit)
         ]
 
-    def name_of(self, limit: Limit | str) -> str:
+    def key(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tenant: str, *, may_merge: bool
+    ) -> dict[str, Any] | None:
+        """A call's key, as ``lib/keys.lua`` reads it."""
+        rule = self.key_rule
+        if rule is None:
+            return None
+        parts: object = [group_key(reader.what, reader(args, kwargs)) for reader in self._key_readers if reader]
+        try:
+            if rule.by_arguments and not rule.by:
+                call = self.signature.bind(*args, **kwargs)
+                call.apply_defaults()
+                parts = call.arguments
+            text = json.dumps([rule.name or [self.task], tenant, parts], sort_keys=True)
+        except (TypeError, ValueError) as error:
+            raise InvalidTask(
+                f"{self.task}: {rule.option} cannot make a key of these arguments ({error}). Name some with by=."
+            ) from None
+        digest = hashlib.blake2b(text.encode(), digest_size=15).digest()
+        return {"id": base64.urlsafe_b64encode(digest).decode(), **rule.terms(may_merge=may_merge)}
+
+    def require_redis_backlog(self) -> None:
+        if option := self.key_rule.option if self.key_rule else self.preemptible and "preemptible":
+            raise ConfigurationError(f'{self.task}: {option} needs tenancy_backlog = "redis".')
+
+    def use_of(self, limit: Limit | str, verb: str) -> Use:
         wanted = limit if isinstance(limit, str) else limit.name
         for use in self.uses:
             if use.limit is limit or use.name == wanted:
-                return use.name
-        raise InvalidTask(f"{self.task} raised RetryAfter for {limit!r}, which is not among its limits.")
+                return use
+        raise InvalidTask(f"{self.task} {verb} for {limit!r}, which is not among its limits.")

@@ -22,8 +22,12 @@ _RATE = re.compile(rf"({NUMBER})(?:\s*(?:/|per)\s*({NUMBER})?\s*([a-z]+))?")
 class Window:
     limit: int
     seconds: float
+    #: A calendar month in UTC, whatever ``seconds`` says.
+    is_month: bool = False
 
     def __str__(self) -> str:
+        if self.is_month:
+            return f"{self.limit}/month"
         for unit in "dhms":
             count = self.seconds / UNITS[unit]
             if count.is_integer():
@@ -49,6 +53,10 @@ class Rate:
 
 def _parse_window(what: str, text: object) -> Window:
     found = _RATE.fullmatch(str(text).strip().lower()) if len(str(text)) < 100 else None
+    if found and found[3] in ("mo", "month", "months"):
+        if float(found[2] or 1) != 1 or not 1 <= float(found[1]) <= 1e15:
+            raise ConfigurationError(f"{what}: {brief(text)} must allow from 1 to 1e15 in one calendar month.")
+        return Window(math.floor(float(found[1])), 30 * UNITS["d"], is_month=True)
     # A number is per second, as in Celery. Text without a unit has more likely lost one.
     if not found or (found[3] not in UNITS and (found[3] or isinstance(text, str))):
         raise ConfigurationError(
@@ -73,9 +81,9 @@ def parse_rate(what: str, value: object, algorithm: str = "sliding", burst: floa
     algorithm = choose(f"{what}: algorithm", algorithm, ALGORITHMS)
     if burst is not None and algorithm != "smooth":
         raise ConfigurationError(f"{what}: burst needs algorithm='smooth'.")
-    strictest: dict[float, Window] = {}
+    strictest: dict[tuple[float, bool], Window] = {}
     for window in sorted((_parse_window(what, text) for text in texts), key=lambda each: (each.seconds, each.limit)):
-        strictest.setdefault(window.seconds, window)
+        strictest.setdefault((window.seconds, window.is_month), window)
     return Rate(tuple(strictest.values()), algorithm, 1 if burst is None else number(f"{what}: burst", burst, 1, 1e15))
 
 

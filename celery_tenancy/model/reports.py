@@ -34,6 +34,27 @@ class TaskStatus:
     group: str | None = None
     countdown: float | None = None
 
+    def describe(self) -> str:
+        """Where it is and why, to follow "The task is"."""
+        time_left = f" {span(self.countdown)}" if self.countdown else ""
+        limit = f"limit {self.limit}" + (f" (group {self.group})" if self.group else "")
+        paused = ", ".join(part.replace(":", " ", 1) for part in (self.limit or "").split(", "))
+        return {
+            None: self.state.lower().replace("_", " "),
+            "queued": f"waiting for a free worker in queue {self.queue}",
+            "countdown": f"waiting{time_left} for its {'countdown' if self.state == 'SCHEDULED' else 'retry'}",
+            "rate-limit": f"waiting{time_left} for {limit}",
+            "concurrency": f"waiting for a free slot under {limit}",
+            "retry-after": f"waiting{time_left} after a RetryAfter" + (f" on {limit}" if self.limit else ""),
+            "paused": f"waiting because {paused} is paused",
+            "no-worker": f"waiting because no worker serves it in queue {self.queue}",
+            "ordered": "waiting behind an earlier task with its key, which may have failed and hold the key",
+            "unique": "waiting for the task with its key to end",
+            "debounce": f"waiting{time_left} for sends to stop"
+            if time_left
+            else "waiting for the task with its key to end",
+        }[self.reason]
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -81,6 +102,17 @@ class QueueInfo(Counts):
 
 
 @dataclass(frozen=True)
+class PauseInfo:
+    tenant: str | None
+    queue: str | None
+    task: str | None
+    paused: bool
+    draining: bool
+    #: The task whose failure paused it, under ``pause_on_error``.
+    paused_by: str | None
+
+
+@dataclass(frozen=True)
 class LimitInfo:
     name: str
     #: A shortened form of the group, if the row is for one group.
@@ -120,7 +152,7 @@ class SlotInfo:
 
 @dataclass(frozen=True)
 class Finding:
-    #: "error" if work is, or can be, lost or stuck; else "warning".
+    #: "error" if work is, or can be, lost or stuck; else "warning", or "info" if nothing is wrong.
     level: str
     problem: str
     remedy: str

@@ -26,5 +26,8 @@ class Scope(NamedTuple):
     def filters(self) -> dict[str, str]:
         return {kind: name for kind, name in zip(self._fields, self, strict=True) if name is not None}
 
+    def contains(self, other: Scope) -> bool:
+        return self.filters.items() <= other.filters.items()
+
     def __str__(self) -> str:
         return ", ".join(f"{kind} {name!r}" for kind, name in self.filters.items())

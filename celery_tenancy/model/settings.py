@@ -13,7 +13,7 @@ from kombu.utils.imports import symbol_by_name
 
 from .errors import ConfigurationError
 from .rates import Rate, parse_rate
-from .text import brief, choose, flag, match, number, plain, seconds, whole_number
+from .text import brief, choose, flag, match, number, plain, seconds, size, whole_number
 
 Parser = Callable[[str, Any], Any]
 T = TypeVar("T")
@@ -60,6 +60,10 @@ class Settings:
     status_ttl: float = 3600
     status_max: int = 100_000
     max_countdown: float = 30
+    failed_ttl: float = 14 * 86400
+    failed_bytes: int = 64 * 2**20
+    usage_ttl: float = 35 * 86400
+    preempt_after: float = 1
 
     @property
     def has_send_guards(self) -> bool:
@@ -175,6 +179,10 @@ _SETTINGS: Mapping[str, Parser] = {
     "tenancy_status_ttl": partial(seconds, least=0.001),
     "tenancy_status_max": partial(whole_number, least=0),
     "tenancy_max_countdown": partial(seconds, least=0.5),
+    "tenancy_failed_ttl": partial(seconds, least=0.001),
+    "tenancy_failed_bytes": size,
+    "tenancy_usage_ttl": seconds,
+    "tenancy_preempt_after": partial(seconds, least=0.05),
 }
 
 

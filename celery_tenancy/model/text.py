@@ -107,6 +107,14 @@ def seconds(what: str, value: object, least: float = 0) -> float:
     return amount
 
 
+def size(what: str, value: object) -> int:
+    """Bytes, as a number or as text such as "64 MiB". A unit means what it does in Redis's configuration."""
+    found = re.fullmatch(rf"({NUMBER})\s*([kmg])(i?b)?", value.strip().lower()) if isinstance(value, str) else None
+    if found:
+        value = int(number(what, found[1], 0, 1e6) * (1024 if found[3] else 1000) ** ("kmg".index(found[2]) + 1))
+    return whole_number(what, value, least=0)
+
+
 def flag(what: str, value: object) -> bool:
     return choose(what, value, ["true", "yes", "on", "1", "false", "no", "off", "0"]) in ("true", "yes", "on", "1")
 

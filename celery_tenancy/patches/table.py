@@ -19,6 +19,7 @@ from celery.app.control import Control
 from celery.backends.base import Backend
 from celery.bin.purge import purge as purge_command
 from celery.bin.worker import worker as worker_command
+from celery.result import AsyncResult
 from celery.worker.consumer import consumer as consumer_module
 from celery.worker.control import Panel
 from celery.worker.worker import WorkController
@@ -120,6 +121,7 @@ def apply(moment: Moment, *consumer: Any) -> None:
 
 def install() -> None:
     apply(IMPORT)
+    AsyncResult.duplicate = False  # type: ignore[attr-defined]
     private.hide_settings("tenancy_redis")
     signals.beat_init.connect(drive_slot_processors)
     signals.worker_process_init.connect(prepare_child)

@@ -28,7 +28,11 @@ class _Part:
 class Batch:
     """The sends of one group or chord, held until its last member is made."""
 
-    def __init__(self, since: float, may_stream: Callable[[], bool], guard: bool | None) -> None:
+    def __init__(self, since: float, may_stream: Callable[[], bool], guard: bool | None, *, is_frozen: bool) -> None:
+        #: Its members had their ids before this send.
+        self.is_frozen = is_frozen
+        #: By the id of each member that was a duplicate.
+        self.survivors: dict[str, str] = {}
         #: The ``guard`` option, for members without their own.
         self.guard = guard
         self._parts: dict[Backlog, _Part] = {}
@@ -60,18 +64,16 @@ class Batch:
                 announce_and_add()
             del self._parts[backlog]
             backlog.deliver(part.sends, producer, accepted=self._accepted)
-            self._accepted = self._accepted or any(send.job for send in part.sends)
+            jobs = [send.job for send in part.sends if send.job]
+            self.survivors.update((job.id, job.survivor) for job in jobs if job.survivor)
+            self._accepted = self._accepted or bool(jobs)
 
 
 current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
 
 
 @contextlib.contextmanager
-def batched(since: float, may_stream: Callable[[], bool], guard: bool | None) -> Iterator[None]:
-    if current_batch.get():
-        yield
-        return
-    batch = Batch(since, may_stream, guard)
+def batched(batch: Batch) -> Iterator[None]:
     token = current_batch.set(batch)
     try:
         yield

@@ -13,7 +13,8 @@ from celery import signature as make_signature
 from ..app.extension import GUARD, extension_of
 from ..compat import private
 from ..model.tenants import INHERITED, TENANT, ambient_tenant, inherited_tenant, tenant_id
-from .batches import batched
+from .batches import Batch, batched, current_batch
+from .duplicates import with_survivors
 
 
 def _given_tenant(canvas: Any, options: dict[str, Any]) -> str | None:
@@ -35,20 +36,21 @@ def _under(tenant: str | None) -> Iterator[None]:
         ambient_tenant.reset(token)
 
 
-def _whole(canvas: Any, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+def _batch_for(canvas: Any, options: dict[str, Any]) -> Batch | None:
     # Finding the app already draws on the canvas's generator.
     since, extension = time.monotonic(), extension_of(canvas.app)
-    is_ours = extension.in_use and not extension.app.conf.task_always_eager and extension.is_own_broker(options)
-    if not is_ours:
-        return contextlib.nullcontext()
+    if not extension.in_use or extension.app.conf.task_always_eager or not extension.is_own_broker(options):
+        return None
     guard = options.pop(GUARD, canvas.options.get(GUARD))
     if GUARD in canvas.options:
         # Celery would pass it on to a chord's callback, which is accepted along with the members.
         options[GUARD] = None
     members = canvas.tasks.tasks if isinstance(canvas.tasks, group) else canvas.tasks
-    return batched(
-        since, lambda: private.is_still_generating(members) and not extension.settings.has_send_guards, guard
-    )
+
+    def may_stream() -> bool:
+        return private.is_still_generating(members) and not extension.settings.has_send_guards
+
+    return None if current_batch.get() else Batch(since, may_stream, guard, is_frozen="task_id" in canvas.options)
 
 
 def _owned_by(signature: Any, tenant: str) -> Any:
@@ -77,8 +79,11 @@ def chain_run(original: Callable[..., Any], chain: Any, /, *args: Any, **options
 
 
 def apply_async(original: Callable[..., Any], group_or_chord: Any, /, *args: Any, **options: Any) -> Any:
-    with _under(_given_tenant(group_or_chord, options)), _whole(group_or_chord, options):
-        return original(group_or_chord, *args, **options)
+    with _under(_given_tenant(group_or_chord, options)):
+        batch = _batch_for(group_or_chord, options)
+        with batched(batch) if batch else contextlib.nullcontext():
+            result = original(group_or_chord, *args, **options)
+    return with_survivors(result, batch.survivors) if batch and batch.survivors else result
 
 
 def chord_run(original: Callable[..., Any], chord: Any, /, header: Any, body: Any, *args: Any, **options: Any) -> Any:

@@ -23,8 +23,9 @@ from ..store.backlog import Job
 from ..store.messages import as_protocol_2
 from ..tasks.attempt import is_concluding
 from ..tasks.base import MAX_RETRIES, AbortableTask
-from .backlog import DEFERRED, JOB, Backlog, Send, checked_priority
+from .backlog import DEFERRED, JOB, Backlog, Send, checked_priority, on_behalf_of_task
 from .batches import current_batch
+from .duplicates import survivor_result
 from .naming import assign_tenant
 
 _POSITIONAL = ("countdown", "eta", "task_id", "producer", "connection", "router", "result_cls", "expires")
@@ -79,6 +80,8 @@ class Capture:
     _is_sure = _routable = False
     #: Whether the guards have allowed the call for ``_tenant`` already.
     _checked = False
+    _may_merge = False
+    job: Job | None = None
 
     def __init__(
         self, extension: Extension, task: AbortableTask | None, tenant: str | None, guard: Any, options: dict[str, Any]
@@ -95,6 +98,29 @@ class Capture:
         if options.get("connection"):
             self._producer = extension.app.amqp.Producer(options.pop("connection"), auto_declare=False)
         self.connection = extension.broker
+        if task and (task._tenancy.key_rule or task._tenancy.preemptible):
+            if self._backlog.in_broker:
+                task._tenancy.require_redis_backlog()
+            self._may_merge = not self._is_awaited(options)
+
+    def _is_awaited(self, options: dict[str, Any]) -> bool:
+        """Whether something follows the task, or a canvas that was sent earlier waits for this very id."""
+        if (
+            any(map(options.get, ("chain", "chord", "link", "link_error")))
+            or on_behalf_of_task.get()
+            or is_concluding()
+        ):
+            return True
+        is_frozen = self._batch.is_frozen if self._batch else options.get("task_id")
+        return bool(is_frozen and self._extension.app.current_worker_task)
+
+    def _keyed(self, task: AbortableTask, job: Job, args: Any, kwargs: Any) -> Job:
+        job.key = task._tenancy.key(args, kwargs, job.lane.tenant, may_merge=self._may_merge)
+        return job
+
+    def _outline(self, task: AbortableTask, args: Any, kwargs: Any) -> Job:
+        job = self._backlog.outline(task, args, kwargs, self._tenant, self._queue, self._routable)
+        return self._keyed(task, job, args, kwargs)
 
     def route(self, options: dict[str, Any], name: str, *call: Any) -> Any:
         router, default = self._router, self._extension.queues.default
@@ -118,16 +144,14 @@ class Capture:
         return route
 
     def _check_of(self, args: Any, kwargs: Any) -> Job | None:
-        if not (self._task and self._guarded):
-            return None
-        return self._backlog.outline(self._task, args, kwargs, self._tenant, self._queue, self._routable)
+        return self._outline(self._task, args, kwargs) if self._task and self._guarded else None
 
     def check_only(self, name: str, args: Any, kwargs: Any, options: dict[str, Any], pending: int) -> None:
         route = self.route(options, name, args, kwargs, self._task)
         if self._task:
             checked_priority(route.get("priority"))
             serialization.dumps((args, kwargs), route.get("serializer") or self._extension.app.conf.task_serializer)
-            check = self._backlog.outline(self._task, args, kwargs, self._tenant, self._queue, self._routable)
+            check = self._outline(self._task, args, kwargs)
             if self._guarded:
                 self._backlog.check([check], None, pending)
 
@@ -190,6 +214,8 @@ class Capture:
             self._heed_receivers(task, body, options["headers"])
         if self._is_sure:
             send = self._backlog.prepare(task, self._tenant, self._queue, self._routable, body, options)
+            if send.job and task._tenancy.key_rule:
+                self.job = self._keyed(task, send.job, *as_protocol_2(body, None)[0][:2])
         else:
             send = Send(None, body, options)
         if self._guarded and not self._checked:
@@ -253,8 +279,9 @@ def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
             return None
         options["router"] = options["producer"] = capture
         try:
-            return original(app, name, args, kwargs, **options)
+            result = original(app, name, args, kwargs, **options)
         finally:
             capture.release()
+        return survivor_result(result, capture.job.survivor) if capture.job and capture.job.survivor else result
 
     return send_task

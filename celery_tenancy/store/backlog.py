@@ -15,6 +15,7 @@ from ..model.errors import BacklogFull, Draining, RateLimitError, StoreUnavailab
 from ..model.scopes import Scope
 from . import bodies
 from .connection import Session, Store, pack, unpack
+from .connection import pages as pages_of
 
 # These keep one script to a few milliseconds.
 PAGE_JOBS, PAGE_SIZE, PAGE_TENANTS = 50, 2**18, 100
@@ -71,10 +72,14 @@ class Job:
     follows: str | None = None
     #: The key under which a large message has been put.
     body: str | None = None
+    #: As ``lib/keys.lua`` reads it.
+    key: dict[str, Any] | None = None
+    #: Once it has been sent: the id of the task that it was a duplicate of.
+    survivor: str | None = None
 
     def extra(self) -> dict[str, Any] | bool:
         extra: dict[str, Any] = {}
-        for name in ("costs", "stamps", "retry", "follows", "body"):
+        for name in ("costs", "stamps", "retry", "follows", "body", "key"):
             if value := getattr(self, name):
                 extra[name] = value
         if self.eta is not None and self.eta > time.time():
@@ -151,13 +156,24 @@ def _call(
     reply = unpack(store.run("send/enqueue" if guarded else "send/accepted", request, messages, patience()))
     if reply[0] != "accepted":
         raise _refusal(*reply)
-    return reply[1]  # type: ignore[no-any-return]
+    _, placements, survivors = reply
+    for index, survivor in survivors:
+        jobs[index - 1].survivor = survivor
+    return placements  # type: ignore[no-any-return]
+
+
+def _without_duplicates(store: Store, jobs: Sequence[Job]) -> list[Job]:
+    merging = {job.key["id"]: job for job in jobs if job.key and "merges" in job.key}
+    for page in list(pages_of(list(merging))):
+        for key_id in store.call("send/duplicates", [merging[each].key for each in page]):
+            del merging[key_id]
+    return [*(job for job in jobs if not (job.key and "merges" in job.key)), *merging.values()]
 
 
 def check_guards(store: Store, jobs: Sequence[Job], patience: Patience, *, pending: int = 0) -> None:
     """Spends and checks the guards, and stores nothing. ``pending`` more tasks count toward ``max_backlog``."""
     bodies.check_room(store, sum((0 if job.body else len(job.message)) + JOB_OVERHEAD for job in jobs))
-    pages = _demand_pages(jobs)
+    pages = _demand_pages(_without_duplicates(store, jobs))
     for page in pages if pages[1:] else ():
         _call(store, patience, guarded=True, demands=page, pending=pending, dry_run=True)
     for page in pages:

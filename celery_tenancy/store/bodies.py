@@ -12,6 +12,7 @@ from redis.exceptions import OutOfMemoryError
 
 from ..model.errors import StoreUnavailable
 from .connection import Store
+from .messages import Envelope
 
 LARGEST_INLINE = 64 * 1024
 #: The script that files a message keeps it. This only clears up after a sender that died before that.
@@ -76,6 +77,21 @@ def check_room(store: Store, size: int) -> None:
         finally:
             for key in pieces:
                 client.delete(key)
+
+
+def load(store: Store, inline: bytes, body: str | None, renamed: str | None = None) -> bytes:
+    """A job's message. One that a duplicate brought is ``renamed`` to the id of the task that survived."""
+    packed = read(store, body) if body else inline
+    return with_id(Envelope.unpack(packed), renamed).pack() if renamed and packed else packed
+
+
+def with_id(envelope: Envelope, task_id: str) -> Envelope:
+    headers = envelope.headers
+    root_id = task_id if headers["root_id"] == headers["id"] else headers["root_id"]
+    return envelope._replace(
+        headers={**headers, "id": task_id, "root_id": root_id},
+        properties={**envelope.properties, "correlation_id": task_id},
+    )
 
 
 def read(store: Store, name: str) -> bytes:

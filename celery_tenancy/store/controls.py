@@ -8,6 +8,7 @@ from typing import Any
 from ..model.rates import Rate
 from ..model.scopes import Scope
 from ..model.text import shorten
+from . import reports
 from .connection import Store, pages
 from .policy import stored, stored_allowance
 from .removal import lanes_in
@@ -46,7 +47,9 @@ def drain(store: Store, scope: Scope) -> None:
 
 
 def resume(store: Store, scope: Scope) -> None:
-    _control(store, scope.id, {"paused": None, "paused_by": None, "draining": None})
+    """Ends every pause and drain within the scope."""
+    for each in filter(scope.contains, reports.scopes(store)):
+        _control(store, each.id, {"paused": None, "paused_by": None, "draining": None})
 
 
 def set_tier(store: Store, tenant: str, tier: str | None) -> None:

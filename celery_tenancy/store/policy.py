@@ -17,15 +17,18 @@ from .connection import pack
 def stored(value: object) -> Any:
     if not isinstance(value, Rate):
         return value
-    periods = [(window.limit, round(window.seconds * 1000, 3)) for window in value.windows]
+    periods = [(window.limit, round(window.seconds * 1000, 3), window.is_month) for window in value.windows]
     # A window's state goes by its algorithm and period, so it outlasts a change of its limit.
-    windows = [(limit, period, f"{value.algorithm}{period:.0f}") for limit, period in periods]
+    windows = [
+        (limit, period, "month" if is_month else f"{value.algorithm}{period:.0f}")
+        for limit, period, is_month in periods
+    ]
     rate = {"algorithm": value.algorithm, "windows": windows}
     return {**rate, "burst": value.burst} if value.algorithm == "smooth" else rate
 
 
 def loaded_rate(rate: Mapping[str, Any]) -> Rate:
-    windows = tuple(Window(int(limit), period / 1000) for limit, period, _ in rate["windows"])
+    windows = tuple(Window(int(limit), period / 1000, name == "month") for limit, period, name in rate["windows"])
     return Rate(windows, rate["algorithm"], rate.get("burst", 1))
 
 
@@ -42,26 +45,31 @@ def _record(**fields: object) -> dict[str, Any]:
 
 
 class Rules(NamedTuple):
-    """The settings that every script is given."""
+    """The settings that every script is given. Some are packed by themselves, for only some scripts to unpack."""
 
+    digest: str
     scheduling: str
     default_tier: str | bool
     has_resolver: bool
-    status_ttl: int
-    status_max: int
-    #: Each is packed by itself, so that a script unpacks only those that it needs.
+    preempt_after: float
+    retention: bytes
     tiers: dict[str, bytes]
 
 
 def rules_of(settings: Settings) -> Rules:
-    return Rules(
+    ttl, failed_ttl, usage_ttl = (
+        round(each * 1000) for each in (settings.status_ttl, settings.failed_ttl, settings.usage_ttl)
+    )
+    rules = Rules(
+        digest="",
         scheduling=settings.scheduling,
         default_tier=settings.default_tier or False,
         has_resolver=settings.tier_resolver is not None,
-        status_ttl=round(settings.status_ttl * 1000),
-        status_max=settings.status_max,
+        preempt_after=settings.preempt_after * 1000,
+        retention=pack((ttl, settings.status_max, failed_ttl, settings.failed_bytes, usage_ttl)),
         tiers={name: pack(_record(**vars(tier))) for name, tier in settings.tiers.items()},
     )
+    return rules._replace(digest=hashlib.sha256(pack(rules)).hexdigest()[:6])
 
 
 def declared_limits(plans: Iterable[Plan]) -> dict[str, Rate | int]:
@@ -87,7 +95,14 @@ def _task_record(plan: Plan, rate: Rate | None) -> dict[str, Any]:
         )
         for use in plan.uses
     ]
-    return _record(shape=plan.shape, rate=rate, declared=str(rate), limits=uses or None)
+    return _record(
+        shape=plan.shape,
+        rate=rate,
+        declared=str(rate),
+        limits=uses or None,
+        preemptible=plan.preemptible or None,
+        forgets_failed=not plan.keep_failed or None,
+    )
 
 
 @dataclass(frozen=True)

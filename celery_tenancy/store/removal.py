@@ -43,14 +43,16 @@ def lanes_in(store: Store, scope: Scope) -> Iterator[Sequence[str]]:
         indexes = [f"lanes:tenant:{scope.tenant}"]
     else:
         indexes = [f"lanes:queue:{name}" for name in ([scope.queue] if scope.queue else reports.queue_names(store))]
+    seen: set[str] = set()
     for index in indexes:
         for members in store.members(index, PAGE):
-            yield from pages(members)
+            yield from pages([lane for lane in members if lane not in seen])
+            seen.update(members)
 
 
-def evict(store: Store, kind: str, name: str, how: str) -> tuple[int, set[str]]:
+def evict(store: Store, scope: Scope, how: str) -> tuple[int, set[str]]:
     """Returns how many jobs it took, and the queues that now have endings."""
-    scope, taken, queues = Scope(**{kind: name}), 0, set()
+    taken, queues = 0, set()
     for lanes in lanes_in(store, scope):
         while lanes:
             emptied, more, touched = store.call("manage/evict", (lanes, scope.filters, how))
@@ -59,12 +61,10 @@ def evict(store: Store, kind: str, name: str, how: str) -> tuple[int, set[str]]:
     return taken, queues
 
 
-def abort_running(store: Store, kind: str, name: str) -> int:
-    with store.client() as client:
-        jobs = [
-            job.decode() for worker in store.records("workers") for job in client.hvals(f"{store.prefix}held:{worker}")
-        ]
-    return sum(store.call("manage/abort", (page, {kind: name}, False)) for page in pages(jobs))
+def abort_running(store: Store, scope: Scope, *, dry_run: bool = False) -> int:
+    return sum(
+        store.call("manage/abort", (page, scope.filters, dry_run)) for page in pages(reports.running_jobs(store))
+    )
 
 
 def take_endings(
@@ -74,8 +74,8 @@ def take_endings(
     summary, *messages = store.run("worker/endings", (queue, written, succeeded, round(loan * 1000)))
     rows, postponed = unpack(summary)
     endings = [
-        Ending(job, task_id, task, verdict, detail, bodies.read(store, body) if body else message)
-        for (job, task_id, task, verdict, detail, body), message in zip(rows, messages, strict=True)
+        Ending(job, task_id, task, verdict, detail, bodies.load(store, message, body, renamed and task_id))
+        for (job, task_id, task, verdict, detail, body, renamed), message in zip(rows, messages, strict=True)
     ]
     return endings, postponed
 

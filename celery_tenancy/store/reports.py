@@ -88,6 +88,12 @@ def report(store: Store, *, queues: Sequence[str] = (), tenants: Sequence[str] =
     return found
 
 
+def catch_up(store: Store) -> None:
+    """Sees to overdue timers, which no worker may be there to do."""
+    if report(store).is_behind:
+        report(store, queues=[""])
+
+
 def now(store: Store) -> int:
     return int(report(store).now)
 
@@ -102,8 +108,9 @@ def workers(store: Store) -> list[Worker]:
 def _counts(parts: Iterable[Mapping[str, int]], paused: bool = False) -> dict[str, int]:
     rows = list(parts)
     counts = {state: sum(row.get(state, 0) for row in rows) for state in ("waiting", "held", "scheduled", "running")}
-    held = counts["waiting"] if paused else counts["held"]
-    return {**counts, "held": held, "runnable": counts["waiting"] - held}
+    runnable = 0 if paused else counts["waiting"] - counts["held"]
+    waiting = counts["waiting"] + sum(row.get("blocked", 0) for row in rows)
+    return {**counts, "waiting": waiting, "held": waiting - runnable, "runnable": runnable}
 
 
 def controlled(store: Store, kind: str) -> dict[str, Any]:
@@ -195,20 +202,24 @@ def status(store: Store, task_id: str) -> TaskStatus | None:
     row = store.call("manage/status", (task_id,))
     if not row:
         return None
+    return TaskStatus(id=task_id, **status_fields(row))
+
+
+def status_fields(row: Mapping[str, Any]) -> dict[str, Any]:
+    """From what ``lib/reasons.lua`` returns."""
     limit = row.get("limit")
     if row.get("reason") == "paused":
-        limit = ", ".join(f"{kind}:{name}" for kind, name in Scope.from_id(limit).filters.items())
-    return TaskStatus(
-        id=task_id,
-        task=row["task"],
-        state=TaskState(row["state"]),
-        tenant=row["tenant"] or None,
-        queue=row["queue"],
-        reason=row.get("reason"),
-        limit=limit,
-        group=shorten(row["group"]) if "group" in row else None,
-        countdown=row["countdown"] / 1000 if "countdown" in row else None,
-    )
+        limit = ", ".join(f"{kind}:{name}" for kind, name in Scope.from_id(row["limit"]).filters.items())
+    return {
+        "task": row["task"],
+        "state": TaskState(row["state"]),
+        "tenant": row["tenant"] or None,
+        "queue": row["queue"],
+        "reason": row.get("reason"),
+        "limit": limit,
+        "group": shorten(row["group"]) if "group" in row else None,
+        "countdown": row["countdown"] / 1000 if "countdown" in row else None,
+    }
 
 
 def deployed(store: Store, kind: str) -> dict[str, Any]:
@@ -238,16 +249,29 @@ def task_rate_overrides(store: Store) -> dict[str, tuple[str, Rate | None]]:
 
 
 def waiting_tasks(store: Store) -> set[tuple[str, str]]:
-    """Each queue and task that has jobs. It reads every lane."""
-    lanes = ((name, page) for name in queue_names(store) for page in store.members(f"lanes:queue:{name}", 200))
-    return {(name, task) for name, page in lanes for task in store.call("manage/lanes", page)}
+    """Each queue and task that has waiting or scheduled jobs."""
+    found = set()
+    with store.client() as client:
+        for part in ("waiting", "scheduled"):
+            low = b"-"
+            while members := client.zrangebylex(f"{store.prefix}catalogue:{part}", low, "+", 0, 1):
+                queue, task, _ = members[0].split(b"\0", 2)
+                found.add((queue.decode(), task.decode()))
+                low = b"[%b\0%b\1" % (queue, task)
+    return found
+
+
+def running_jobs(store: Store) -> list[str]:
+    with store.client() as client:
+        held = [client.hvals(f"{store.prefix}held:{worker}") for worker in store.records("workers")]
+    return sorted(job.decode() for jobs in held for job in jobs)
 
 
 def policies(store: Store, digests: Iterable[str]) -> dict[str, Any]:
     """For each digest, the policy's ``rules`` and ``entries``."""
     entries = {digest: store.records(f"policy:{digest}") for digest in set(digests)}
     return {
-        digest: {"rules": dict(zip(Rules._fields, rows.pop("rules"), strict=True)), "entries": rows}
+        digest: {"rules": dict(list(zip(Rules._fields, rows.pop("rules"), strict=True))[1:]), "entries": rows}
         for digest, rows in entries.items()
         if rows
     }

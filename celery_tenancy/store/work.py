@@ -54,6 +54,11 @@ class Grant(NamedTuple):
     tier: str
     #: In milliseconds, by Redis's clock.
     admitted_at: float
+    #: The milliseconds that it had waited for a worker, and before that for a limit.
+    worker_wait: float = 0
+    limit_wait: float = 0
+    #: How often the task has raised ``RetryAfter``.
+    postponed: int = 0
 
 
 class Announcements(NamedTuple):
@@ -76,6 +81,9 @@ class Claim(NamedTuple):
     #: A suspect of a worker's death, which is to run with no other task beside it.
     alone: bool = False
     body: str | None = None
+    #: The task's id, if its message came with a duplicate.
+    renamed: str | None = None
+    preemptible: bool = False
 
 
 class Claimed(NamedTuple):
@@ -92,6 +100,8 @@ class Renewal(NamedTuple):
     held: list[tuple[str, str, bool]]
     #: The tickets of running attempts that are no longer this worker's.
     lost: list[str]
+    #: The tickets of those that have been asked to step aside.
+    preempted: list[str]
     wait: float
     version_to_apply: str | None
     announcements: Announcements
@@ -104,10 +114,12 @@ def claim(store: Store, *, worker: Registration, serial: int, slots: int, settle
 def claimed(call: Call, worker: str, serial: int = 0) -> Claimed:
     summary, *messages = call.reply()
     rows, wait, asleep, *announcements = unpack(summary)
-    claims = [
-        Claim(Grant(worker, job, f"{serial}.{index}", queue, tenant, tier, admitted_at), messages[index], **notes or {})
-        for index, (job, queue, tenant, tier, admitted_at, notes) in enumerate(rows)
-    ]
+    claims = []
+    for index, (job, *granted, notes) in enumerate(rows):
+        grant = Grant(worker, job, f"{serial}.{index}", *granted)
+        if notes and "postponed" in notes:
+            grant = grant._replace(postponed=notes.pop("postponed"))
+        claims.append(Claim(grant, messages[index], **notes or {}))
     return Claimed(claims, None if wait is False else wait, asleep, Announcements(*announcements))
 
 
@@ -134,8 +146,8 @@ def renew(store: Store, worker: Registration, *, lease: float, running: Sequence
     group = hashlib.sha256(pack((worker.policy.digest, queues, worker.strict_order))).hexdigest()[:12]
     request = (worker.id, round(lease * 1000), group, worker.strict_order, record, running)
     reply = store.call("worker/renew", request) or store.call("worker/renew", request, [worker.policy.text])
-    held, lost, wait, version, has_endings, pauses = reply
-    return Renewal(held, lost, wait / 1000, version or None, Announcements((), pauses, has_endings))
+    held, lost, preempted, wait, version, has_endings, pauses = reply
+    return Renewal(held, lost, preempted, wait / 1000, version or None, Announcements((), pauses, has_endings))
 
 
 def notices(store: Store, worker: str, quiet: float) -> Iterator[str | None]:
@@ -161,6 +173,16 @@ def save_checkpoint(store: Store, grant: Grant, checkpoint: bytes, *, insist: bo
     """Returns "saved", "revoked" (saved, too) or "lease-lost"."""
     request = (grant.worker, grant.ticket, grant.job)
     return str(store.call("worker/checkpoint", request, [checkpoint], endlessly() if insist else (0,)))
+
+
+def report_cost(store: Store, grant: Grant, limit: str, cost: float, *, insist: bool) -> None:
+    request = (grant.worker, grant.ticket, grant.job, limit, cost)
+    store.call("worker/cost", request, patience=endlessly() if insist else (0,))
+
+
+def preempt(store: Store, worker: str, queues: Sequence[str]) -> float:
+    """``queues`` are those in which it runs preemptible tasks. Returns the seconds after which to call again."""
+    return float(store.call("worker/preempt", (worker, queues))) / 1000
 
 
 def load_checkpoint(store: Store, grant: Grant) -> bytes | None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from ..model import settings
 from ..model.errors import ConfigurationError
-from ..model.limits import Decision, checked_cost, group_key, limit_name
+from ..model.limits import MOST_COST, Decision, checked_cost, group_key, limit_name
 from ..model.rates import RateText, parse_rate
-from ..model.text import Duration, seconds
+from ..model.text import Duration, number, seconds
 from ..store import keys
 from ..store.limiter import LimiterCall
 
@@ -45,8 +45,10 @@ class _Limiter:
         prefix = keys.key_prefix(settings.key_prefix("key_prefix", key_prefix), global_keyprefix)
         self._call = LimiterCall(prefix, self.name, self.rate)
 
-    def _checked(self, key: object, cost: float) -> tuple[str | None, float]:
+    def _checked(self, action: str, key: object, cost: float) -> tuple[str | None, float]:
         group = None if key is _ONE_GROUP else group_key(self._what, key)
+        if action == "adjust":
+            return group, number(f"{self._what}: the amount", cost, -MOST_COST, MOST_COST)
         return group, 1 if cost == 1 else checked_cost(self._what, cost)
 
     @staticmethod
@@ -68,7 +70,7 @@ class RateLimiter(_Limiter):
     """``client`` is a blocking client of Redis or Valkey. Limiters and tasks with one ``name`` share a budget."""
 
     def _ask(self, action: str, key: object, cost: float) -> Decision:
-        return self._call.ask(self._client, action, *self._checked(key, cost))
+        return self._call.ask(self._client, action, *self._checked(action, key, cost))
 
     def acquire(self, key: object = _ONE_GROUP, cost: float = 1) -> Decision:
         """Spends ``cost`` if every window has room for it, and else nothing."""
@@ -85,6 +87,10 @@ class RateLimiter(_Limiter):
             time.sleep(pause)
         return decision
 
+    def adjust(self, key: object = _ONE_GROUP, amount: float = 0) -> Decision:
+        """Charges ``amount`` whether or not it fits, as a debt. A negative one is a refund."""
+        return self._ask("adjust", key, amount)
+
     def reset(self, key: object = _ONE_GROUP) -> None:
         """Forgets what ``key`` has spent."""
         self._ask("reset", key, 0)
@@ -94,7 +100,7 @@ class AsyncRateLimiter(_Limiter):
     """``RateLimiter`` for a client from ``redis.asyncio`` or ``valkey.asyncio``."""
 
     async def _ask(self, action: str, key: object, cost: float) -> Decision:
-        return await self._call.ask_async(self._client, action, *self._checked(key, cost))
+        return await self._call.ask_async(self._client, action, *self._checked(action, key, cost))
 
     async def acquire(self, key: object = _ONE_GROUP, cost: float = 1) -> Decision:
         return await self._ask("acquire", key, cost)
@@ -107,6 +113,9 @@ class AsyncRateLimiter(_Limiter):
         while (pause := self._pause(decision := await self.acquire(key, cost), deadline)) is not None:
             await asyncio.sleep(pause)
         return decision
+
+    async def adjust(self, key: object = _ONE_GROUP, amount: float = 0) -> Decision:
+        return await self._ask("adjust", key, amount)
 
     async def reset(self, key: object = _ONE_GROUP) -> None:
         await self._ask("reset", key, 0)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from ..app.extension import extension_of
+from ..model.history import BUCKETS
 from ..model.text import printable
 from ..store import reports
 from .tenancy import Tenancy
@@ -19,6 +22,11 @@ _COUNTS = {
     "held": "Waiting tasks that a limit or a pause holds back",
     "scheduled": "Tasks that wait for a countdown or an eta",
     "running": "Tasks that are running",
+}
+_TIMINGS = {
+    "worker_wait": "How long tasks that could start waited for a worker",
+    "limit_wait": "How long tasks were held back by a limit or a pause",
+    "run": "How long attempts ran",
 }
 
 
@@ -59,6 +67,17 @@ class TenancyCollector(Collector):
         for event, count in sorted(reports.events(extension_of(self._app).store).items()):
             counters[event.kind].add_metric([printable(event.queue), event.tier, event.label], count)
         yield from counters.values()
+        yield from self._histograms()
+
+    def _histograms(self) -> Iterator[Metric]:
+        rows = self._tenancy.timings()
+        for measure, meaning in _TIMINGS.items():
+            family = HistogramMetricFamily(f"celery_tenancy_{measure}_seconds", meaning, labels=["queue", "tier"])
+            for row in rows:
+                histogram = getattr(row, measure)
+                buckets = list(zip(map(floatToGoString, BUCKETS), itertools.accumulate(histogram.counts), strict=True))
+                family.add_metric([printable(row.queue), row.tier], buckets, histogram.total)
+            yield family
 
 
 def _gauge(name: str, meaning: str, labels: list[str], rows: Any, field: str) -> Metric:

@@ -7,56 +7,32 @@ from dataclasses import replace
 from typing import Any
 
 from .. import signals
-from ..app.extension import extension_of
 from ..control.commands import Commands, Progress
 from ..model.errors import ConfigurationError, NotFound, TenancyError
+from ..model.history import WorkerInfo
 from ..model.limits import Limit, group_key
 from ..model.rates import Rate, RateText, parse_rate
-from ..model.reports import Finding, LimitInfo, QueueInfo, SlotFailure, SlotInfo, TaskStatus, TenantInfo
+from ..model.reports import Finding, LimitInfo, PauseInfo, QueueInfo, TaskStatus, TenantInfo
 from ..model.scopes import Scope
 from ..model.settings import OVERRIDABLE, parse_fields
-from ..model.slots import Failure
-from ..model.slots import Progress as SlotProgress
 from ..model.tenants import TenantId, tenant_id
-from ..model.text import Duration, choose, seconds, whole_number
-from ..slots.processor import SlotProcessor, processors_of, tick_interval, timetable_of
-from ..store import controls, removal, reports, slots
-from ..store.connection import Store
+from ..model.text import Duration, choose, counted, seconds, shorten, whole_number
+from ..slots.processor import processors_of, tick_interval
+from ..store import controls, history, removal, reports
 from ..store.policy import declared_limits
 from ..store.tiers import record_tiers
 from ..tasks.base import own_tasks
 from . import doctor
+from .accounts import Accounts
+from .repair import Repairs
+from .slots import SlotControls
 
 
-class Tenancy:
-    """Every change is stored in Redis, reaches all workers, and applies to the tasks that already wait.
+class Tenancy(Repairs, Accounts, SlotControls):
+    """Every change is stored in Redis, reaches all workers, applies to the tasks that already wait, and is logged.
 
-    Methods that act on a scope take exactly one of ``tenant``, ``queue`` and ``task``.
+    Methods that act on a scope take any mix of ``tenant``, ``queue`` and ``task``, and need at least one.
     """
-
-    def __init__(self, app: Any) -> None:
-        self.app = app
-        self._extension = extension_of(app)
-
-    @property
-    def _store(self) -> Store:
-        return self._extension.store
-
-    def _scope(self, tenant: TenantId | None, queue: str | None, task: Any) -> tuple[str, str]:
-        if sum(each is not None for each in (tenant, queue, task)) != 1:
-            raise ConfigurationError("Name exactly one scope: a tenant, a queue or a task.")
-        if tenant is not None:
-            return "tenant", tenant_id(tenant)
-        if queue is not None:
-            return "queue", self.queue(queue).name
-        name, known = getattr(task, "name", task), {*own_tasks(self.app), *reports.deployed(self._store, "task")}
-        if name not in known:
-            known |= {
-                *(scope.task for scope in reports.scopes(self._store) if scope.task),
-                *reports.controlled(self._store, "task"),
-                *(each for _, each in reports.waiting_tasks(self._store)),
-            }
-        return "task", choose("Task (with a celery_tenancy base class)", name, known, NotFound)
 
     # Tiers and limits
 
@@ -66,11 +42,13 @@ class Tenancy:
         if name is None and self._extension.settings.tier_resolver:
             self.refresh_tier(tenant)
         controls.set_tier(self._store, tenant_id(tenant), name)
+        self._log("set_tier", tenant_id(tenant), tier=name or "the resolver's")
 
     def refresh_tier(self, tenant: TenantId) -> str:
         """Asks the resolver again, and returns the tenant's tier. The answer reaches the waiting tasks at once."""
         name = tenant_id(tenant)
         record_tiers(self._store, {name: self._extension.tiers.refresh(name)})
+        self._log("refresh_tier", name)
         return str(reports.tenants(self._store, [name])[0].tier)
 
     def override(self, tenant: TenantId, *, ttl: Duration | None = None, **fields: Any) -> None:
@@ -80,9 +58,11 @@ class Tenancy:
             raise ConfigurationError(f"override needs a value for one of {', '.join(OVERRIDABLE)}.")
         lasts = None if ttl is None else seconds("ttl", ttl, least=0.001)
         controls.override(self._store, tenant_id(tenant), parsed, lasts)
+        self._log("override", tenant_id(tenant), ttl=lasts, **{name: value or "none" for name, value in parsed.items()})
 
     def remove_override(self, tenant: TenantId) -> None:
         controls.remove_override(self._store, tenant_id(tenant))
+        self._log("remove_override", tenant_id(tenant))
 
     def _known_limits(self) -> dict[str, Rate | int]:
         return declared_limits(task._tenancy for task in own_tasks(self.app).values()) | reports.known_limits(
@@ -102,6 +82,7 @@ class Tenancy:
         key = None if group is None else group_key(f"Limit {name!r}", group)
         cap = whole_number(f"Limit {name!r}", value) if value is not None and allowance is None else None
         controls.set_limit(self._store, name, key, allowance or cap)
+        self._log("set_limit", limit=name, group=key and shorten(key), value=allowance or cap or "as declared")
 
     def limits(self) -> list[LimitInfo]:
         """Each limit, each group with a limit of its own, and each task under ``control.rate_limit``."""
@@ -146,6 +127,13 @@ class Tenancy:
         queues = {queue.name: queue for queue in self.queues()}
         return queues[choose("Queue", name, queues, NotFound)]
 
+    def workers(self) -> list[WorkerInfo]:
+        """The workers whose lease is running."""
+        return [
+            WorkerInfo(each.hostname, each.queues, each.backlog)
+            for each in sorted(reports.workers(self._store), key=str)
+        ]
+
     def status(self, task_id: Any) -> TaskStatus | None:
         """None if the id is unknown, or its record has been dropped."""
         return reports.status(self._store, str(task_id))
@@ -159,24 +147,39 @@ class Tenancy:
 
     def doctor(self) -> list[Finding]:
         intervals = {name: tick_interval(processor) for name, processor in processors_of(self.app).items()}
-        return doctor.examine(self._store, self.queues(), self.slots(), intervals)
+        findings = doctor.examine(self._store, self.queues(), self.slots(), intervals)
+        rows, size = history.usage_size(self._store, self._days(None))
+        if rows:
+            problem = f"Usage has {counted(rows, 'row')}, which take {size / 1000:,.1f} kB of Redis's memory."
+            findings.append(Finding("info", problem, "If that is too much, shorten tenancy_usage_ttl."))
+        return findings
 
     # Steering
 
     def pause(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> None:
         """Nothing more starts. Running tasks go on, and sends are still accepted."""
-        scope, name = self._scope(tenant, queue, task)
-        controls.pause(self._store, Scope(**{scope: name}))
-        if scope == "queue":
-            signals.queue_paused.send(name, queue=name, task_id=None)
+        scope = self._scope(tenant, queue, task)
+        controls.pause(self._store, scope)
+        self._log("pause", **scope.filters)
+        if scope == Scope(queue=scope.queue):
+            signals.queue_paused.send(scope.queue, queue=scope.queue, task_id=None)
 
     def resume(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> None:
-        """Ends a pause or a drain."""
-        controls.resume(self._store, Scope(**dict([self._scope(tenant, queue, task)])))
+        """Ends every pause and drain within the scope."""
+        scope = self._scope(tenant, queue, task)
+        controls.resume(self._store, scope)
+        self._log("resume", **scope.filters)
 
     def drain(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> None:
         """Refuses new sends, and finishes the rest."""
-        controls.drain(self._store, Scope(**dict([self._scope(tenant, queue, task)])))
+        scope = self._scope(tenant, queue, task)
+        controls.drain(self._store, scope)
+        self._log("drain", **scope.filters)
+
+    def pauses(self) -> list[PauseInfo]:
+        """Each scope that is paused or draining."""
+        rows = sorted(reports.scopes(self._store).items(), key=str)
+        return [PauseInfo(*scope, "paused" in row, "draining" in row, row.get("paused_by")) for scope, row in rows]
 
     def clear(
         self,
@@ -184,10 +187,21 @@ class Tenancy:
         *,
         queue: str | None = None,
         task: Any = None,
+        dry_run: bool = False,
         progress: Progress | None = None,
     ) -> int:
         """Cancels all that waits, and returns the count. ``progress`` gets the size of each page that is done."""
-        return Commands(self.app).evict(*self._scope(tenant, queue, task), "cancel", progress)
+        scope = self._scope(tenant, queue, task)
+        if dry_run:
+            return self._count_waiting(scope)
+        self._log("clear", **scope.filters)
+        return Commands(self.app).evict(scope, "cancel", progress)
+
+    def _count_waiting(self, scope: Scope) -> int:
+        if scope.task or (scope.tenant and scope.queue):
+            return removal.evict(self._store, scope, "count")[0]
+        counts = reports.tenants(self._store, [scope.tenant])[0] if scope.tenant else self.queue(str(scope.queue))
+        return counts.waiting + counts.scheduled
 
     def cancel_all(
         self,
@@ -195,13 +209,20 @@ class Tenancy:
         *,
         queue: str | None = None,
         task: Any = None,
+        dry_run: bool = False,
         progress: Progress | None = None,
     ) -> int:
         """``clear``, and aborts all that runs. Returns the count of both."""
-        return Commands(self.app).cancel_all(*self._scope(tenant, queue, task), progress)
+        scope = self._scope(tenant, queue, task)
+        if dry_run:
+            return self._count_waiting(scope) + removal.abort_running(self._store, scope, dry_run=True)
+        self._log("cancel_all", **scope.filters)
+        return Commands(self.app).cancel_all(scope, progress)
 
     def cancel(self, task_id: Any) -> bool:
         """Cancels a waiting task or aborts a running one. Returns whether there was one."""
+        status = self.status(task_id)
+        self._log("cancel", status.tenant if status else None, id=task_id, task=status and status.task)
         return Commands(self.app).revoke([removal.id_mark(task_id)]) == ["cancelled"]
 
     def clean(
@@ -217,6 +238,8 @@ class Tenancy:
         settings = self._extension.settings
         if retention is None and keep is None:
             retention, keep = settings.status_ttl, settings.status_max
+        if not dry_run:
+            self._log("clean", queue=queue, retention=retention, keep=keep)
         return removal.clean(
             self._store,
             queue=queue and self.queue(queue).name,
@@ -235,61 +258,8 @@ class Tenancy:
                     f"The worker {worker.hostname} would adopt the tasks again. Stop the workers that use the"
                     " Redis backlog first."
                 )
-        released = sum(Commands(self.app).evict("queue", name, "release", progress) for name in names)
+        released = sum(Commands(self.app).evict(Scope(queue=name), "release", progress) for name in names)
         if self._extension.backlog.in_broker and not released:
             raise TenancyError("There is nothing to release: with this backlog, tasks already wait in the broker.")
+        self._log("release", queue=queue, count=released)
         return released
-
-    # Slot processors
-
-    def _processor(self, name: Any) -> SlotProcessor:
-        processors = processors_of(self.app)
-        return processors[choose("Slot processor", getattr(name, "name", name), processors, NotFound)]
-
-    def slots(self) -> list[SlotInfo]:
-        now = reports.now(self._store)
-        return [_slot_info(each, slots.read(self._store, name), now) for name, each in processors_of(self.app).items()]
-
-    def pause_slots(self, name: Any) -> None:
-        slots.set_paused(self._store, self._processor(name).name, True)
-
-    def resume_slots(self, name: Any) -> None:
-        slots.set_paused(self._store, self._processor(name).name, False)
-
-    def reset_slots(self, name: Any) -> None:
-        """The processor starts again from slot 0 at its next tick, even if it had finished."""
-        slots.reset(self._store, self._processor(name).name)
-
-    def retry_slots(self, name: Any, index: int | None = None) -> int:
-        """Has the next tick try one failed slot again, or all of them. Returns how many."""
-        name = self._processor(name).name
-        progress = slots.read(self._store, name).progress
-        failures = [each for each in (progress.failed if progress else ()) if index in (None, each.index)]
-        if failures:
-            slots.ask_to_retry(self._store, name, failures)
-        elif index is not None:
-            raise NotFound(f"Slot {index} of {name} has not failed.")
-        return len(failures)
-
-
-def _slot_info(processor: SlotProcessor, state: slots.SlotState, now: int) -> SlotInfo:
-    def shown(failures: list[Failure]) -> list[SlotFailure]:
-        return [SlotFailure(each.index, each.cycle_number, each.tries, each.error) for each in failures]
-
-    timetable = timetable_of(processor)
-    progress = state.progress or SlotProgress(timetable.total, timetable.every, now)
-    return SlotInfo(
-        name=processor.name,
-        index=progress.index,
-        total=progress.total,
-        cycle_number=progress.cycle_number,
-        lag=0 if progress.finished or progress.passed else max(now - progress.due, 0) / 1000,
-        processed=progress.processed,
-        started=state.progress is not None,
-        running=state.running,
-        paused=state.paused,
-        finished=progress.finished,
-        retrying=shown(progress.retrying),
-        failed=shown(progress.failed),
-        last_tick=None if state.ticked is None else (now - state.ticked) / 1000,
-    )

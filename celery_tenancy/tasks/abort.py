@@ -18,11 +18,11 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-REVOKED, SHUTDOWN, LEASE_LOST = "revoked", "shutdown", "lease-lost"
+REVOKED, SHUTDOWN, LEASE_LOST, PREEMPTED = "revoked", "shutdown", "lease-lost", "preempted"
 #: Fires the signal as a revoke, and stops the task's coroutine too.
 TERMINATED = "terminated"
 # A later reason replaces an earlier one only if it is more final.
-_FINALITY = {None: 0, SHUTDOWN: 1, LEASE_LOST: 2, REVOKED: 3, TERMINATED: 4}
+_FINALITY = {None: 0, PREEMPTED: 1, SHUTDOWN: 2, LEASE_LOST: 3, REVOKED: 4, TERMINATED: 5}
 
 
 class AbortSignal:

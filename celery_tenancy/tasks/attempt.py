@@ -18,6 +18,7 @@ from ..model.tenants import Tenant, ambient_tenant, carried_tenant
 from ..store.work import Grant
 from .abort import REVOKED, AbortSignal, open_signals
 from .checkpoints import Checkpoint
+from .costs import Costs
 
 
 class Attempt:
@@ -36,11 +37,17 @@ class Attempt:
     successor: str | None = None
     max_retries: int | None = None
     checkpoint: Checkpoint | None = None
+    costs: Costs | None = None
+    #: What the task raised. Celery passes on a stand-in for an error that cannot be pickled.
+    error: Exception | None = None
 
     def __init__(self, signal: AbortSignal, tenant: Tenant | None, grant: Grant | None = None) -> None:
         self.signal, self.tenant, self.grant = signal, tenant, grant
 
-    def flush_checkpoint(self) -> None:
+    def flush(self) -> None:
+        """Waits until Redis has what an outage kept from it."""
+        if self.costs:
+            self.costs.flush(insist=True)
         if self.checkpoint:
             self.checkpoint.flush(insist=True)
 
@@ -67,7 +74,7 @@ def exception_of(info: Any) -> BaseException:
     return error.exc if isinstance(error, ExceptionWithTraceback) else error
 
 
-def _outcome(attempt: Attempt, error: BaseException | None) -> Outcome:
+def _outcome(attempt: Attempt, error: BaseException | None, info: Any) -> Outcome:
     if isinstance(error, Aborted) and (attempt.signal.reason or REVOKED) == REVOKED:
         return Cancelled()
     if attempt.successor:
@@ -78,7 +85,9 @@ def _outcome(attempt: Attempt, error: BaseException | None) -> Outcome:
         return Returned()
     if isinstance(error, Reject) and vars(error)["requeue"]:
         return Requeued()
-    return Completed() if error is None or isinstance(error, (Retry, Ignore)) else Failed()
+    if error is None or isinstance(error, (Retry, Ignore)):
+        return Completed()
+    return Failed.of(attempt.error or error, info.traceback)
 
 
 def execute(trace: Callable[..., Any], held: tuple[Any, ...], name: str, task_id: str, *message: Any) -> Report:
@@ -99,8 +108,9 @@ def execute(trace: Callable[..., Any], held: tuple[Any, ...], name: str, task_id
         if attempt.signal.aborted:
             signals.task_aborted.send(sender=attempt.task, task_id=task_id, tenant=tenant, reason=attempt.signal.reason)
         interrupted = isinstance(error, (Aborted, RetryAfter))
-        return Report(None if interrupted else traced, _outcome(attempt, error), time.monotonic() - started)
+        return Report(None if interrupted else traced, _outcome(attempt, error, info), time.monotonic() - started)
     finally:
         ambient_tenant.reset(tenant_token)
         current_attempt.reset(attempt_token)
+        attempt.error = None
         open_signals.close(grant.worker, grant.ticket)

@@ -15,8 +15,9 @@ from celery.exceptions import TaskPredicate
 from ..app.event_loop import off_loop, running_loop
 from ..app.extension import extension_of
 from ..compat import schemas
-from ..model.errors import Interruption
-from ..model.limits import Limit, RetryAfter
+from ..model.errors import Interruption, InvalidTask
+from ..model.keys import Debounce, Ordered, Unique
+from ..model.limits import MOST_COST, Limit, RateLimit, RetryAfter, checked_cost
 from ..model.plans import Plan
 from ..model.tenants import (
     INHERITED,
@@ -33,6 +34,7 @@ from . import coroutines
 from .abort import REVOKED, AbortSignal
 from .attempt import Attempt, current_attempt
 from .checkpoints import Checkpoint
+from .costs import Costs
 from .declarations import STRATEGY, make_plan
 from .on_commit import send_on_commit
 from .outages import make_insistent
@@ -97,6 +99,10 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     #: How often the task is started in all, if its process or worker keeps dying.
     max_deliveries: int = 3
+    #: The task checkpoints, and may be asked to step aside for a tenant that is under its share.
+    preemptible: bool = False
+    #: Whether a final failure keeps the task's arguments and the error's text, so that it can be replayed.
+    keep_failed: bool = True
 
     if TYPE_CHECKING:
 
@@ -157,6 +163,12 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
     def last_checkpoint(self) -> Any:
         return _checkpoint(self).last()
 
+    @property
+    def retry_after_count(self) -> int:
+        """How often this task has raised ``RetryAfter``."""
+        grant = _attempt(self).grant
+        return grant.postponed if grant else 0
+
     async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
         """``delay``, without blocking the loop."""
         return await coroutines.send_off_loop(lambda: self.delay(*args, **kwargs))
@@ -179,6 +191,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
             # What a real send would refuse must not pass in a test.
             self._tenancy.groups(args or (), kwargs or {}, ambient_tenant.get() or None)
             self._tenancy.costs(args or (), kwargs or {})
+            self._tenancy.key(args or (), kwargs or {}, "", may_merge=False)
             if outer and outer.task is self and options.get("retries"):
                 attempt.checkpoint = outer.checkpoint and Checkpoint(self, None, attempt.signal, outer.checkpoint)
             return super().apply(args, kwargs, *rest, **options)
@@ -241,12 +254,30 @@ class RateLimitedTask(AbortableTask[P, R]):
 
     limits: Sequence[Limit] = ()
 
+    def report_cost(self, limit: RateLimit | str, cost: float) -> None:
+        """Replaces what ``limit`` charged this run by its true cost."""
+        use = self._tenancy.use_of(limit, "reported a cost")
+        if not isinstance(use.limit, RateLimit):
+            raise InvalidTask(f"{self.name} reported a cost for {use.name!r}, but only a RateLimit has costs.")
+        cost, attempt = checked_cost(f"{self.name}: report_cost for {use.name!r}", cost, most=MOST_COST), _attempt(self)
+        if attempt.grant:
+            attempt.costs = attempt.costs or Costs(extension_of(self.app).store, attempt.grant)
+            attempt.costs.report(use.name, cost)
+
+    async def areport_cost(self, limit: RateLimit | str, cost: float) -> None:
+        """``report_cost``, without blocking the loop."""
+        await off_loop(partial(self.report_cost, limit, cost))
+
 
 class TenantTask(RateLimitedTask[P, R]):
     """Adds tenants, tiers and fair scheduling."""
 
     #: The name of the argument that holds the tenant's id, or a function of the task's arguments.
     tenant_key: str | Callable[..., Any] | None = None
+    #: A task can have one of these three.
+    unique: Unique | None = None
+    debounce: Debounce | None = None
+    ordered: Ordered | None = None
 
     @property
     def tenant(self) -> Tenant | None:
@@ -279,17 +310,18 @@ def _call_in_attempt(
         # A decorator or a __call__ may hide that the task is asynchronous.
         return coroutines.complete(result) if type(result) is CoroutineType else result
     except RetryAfter as wait:
-        wait.limit = wait.limit and task._tenancy.name_of(wait.limit)
+        wait.limit = wait.limit and task._tenancy.use_of(wait.limit, "raised RetryAfter").name
         raise
     except TaskPredicate:
         raise
     except Exception as error:
+        attempt.error = error
         _retry_for_queue(task, attempt, error)
         raise
     finally:
         if attempt.grant:
             attempt.concluding = True
-            attempt.flush_checkpoint()
+            attempt.flush()
             if not hasattr(task.backend, "tenancy_insists"):
                 make_insistent(task.backend)
 
@@ -329,7 +361,7 @@ def _retry_for_queue(task: AbortableTask, attempt: Attempt, error: Exception) ->
 @contextmanager
 def _handing_over(task: AbortableTask, how: str) -> Iterator[None]:
     attempt = _attempt(task)
-    attempt.flush_checkpoint()
+    attempt.flush()
     attempt.concluding, attempt.handing_over = attempt.grant is not None, how
     try:
         yield

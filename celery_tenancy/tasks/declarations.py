@@ -11,15 +11,21 @@ from typing import Any
 import celery
 
 from ..model.errors import ConfigurationError
+from ..model.keys import KeyRule, declared_rule
 from ..model.limits import Limit
 from ..model.plans import Plan
 from ..model.rates import parse_celery_rate
-from ..model.text import whole_number
+from ..model.text import flag, whole_number
 
 STRATEGY = "celery_tenancy.bootstep.step:strategy"
 
+KEY_OPTIONS = ("unique", "debounce", "ordered")
 #: Each of our task options, and the first base class that reads it.
-OPTIONS = {"tenant_key": "TenantTask", "limits": "RateLimitedTask", "max_deliveries": "AbortableTask"}
+OPTIONS = {
+    **dict.fromkeys(("tenant_key", *KEY_OPTIONS), "TenantTask"),
+    "limits": "RateLimitedTask",
+    **dict.fromkeys(("max_deliveries", "preemptible", "keep_failed"), "AbortableTask"),
+}
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -42,8 +48,11 @@ def _run_signature(cls: Any) -> inspect.Signature:
 def _is_meant_for_us(cls: Any, option: str) -> bool:
     """A task with another base may have an attribute of its own under the same name."""
     value = getattr(cls, option)
-    if any(isinstance(each, Limit) for each in (value if isinstance(value, (list, tuple)) else [value])):
+    if any(isinstance(each, (Limit, KeyRule)) for each in (value if isinstance(value, (list, tuple)) else [value])):
         return True
+    if option in KEY_OPTIONS:
+        # Other packages have options of these names.
+        return False
     if getattr(cls, "_decorated", False):
         return not any(hasattr(base, option) for base in cls.__bases__)
     return option == "tenant_key" and isinstance(value, str) and value in _run_signature(cls).parameters
@@ -52,7 +61,11 @@ def _is_meant_for_us(cls: Any, option: str) -> bool:
 def _check_options(cls: Any, name: str) -> None:
     ours = _our_bases(cls)
     for option, base in OPTIONS.items():
-        if getattr(cls, option, None) and base not in ours and (ours or _is_meant_for_us(cls, option)):
+        if (
+            getattr(cls, option, None)
+            and base not in ours
+            and ((ours and option not in KEY_OPTIONS) or _is_meant_for_us(cls, option))
+        ):
             raise ConfigurationError(f"{name}: {option} needs base={base}, from celery_tenancy.")
 
 
@@ -78,13 +91,18 @@ def make_plan(cls: Any, name: str) -> Plan:
     if inspect.isasyncgenfunction(inspect.unwrap(cls.run)):
         raise ConfigurationError(f"{name} is an asynchronous generator, so nothing would run it. Remove its yield.")
     cls.max_deliveries = whole_number(f"{name}: max_deliveries", cls.max_deliveries)
+    keep_failed, has_tenant = flag(f"{name}: keep_failed", cls.keep_failed), "TenantTask" in _our_bases(cls)
+    key_options = {option: getattr(cls, option) for option in KEY_OPTIONS if has_tenant}
     return Plan(
         name,
         _run_signature(cls),
         tenant_key=getattr(cls, "tenant_key", None),
         limits=getattr(cls, "limits", None),
         rate=parse_celery_rate(f"{name}: rate_limit", cls.rate_limit),
-        has_tenant="TenantTask" in _our_bases(cls),
+        has_tenant=has_tenant,
+        key_rule=declared_rule(name, key_options, keep_failed=keep_failed),
+        preemptible=flag(f"{name}: preemptible", cls.preemptible),
+        keep_failed=keep_failed,
         is_async=is_async(cls.run),
     )
 

@@ -11,6 +11,7 @@ from kombu import serialization
 
 from ..compat import private
 from ..compat.schemas import SCHEMA, schema_tenant
+from ..control.results import Revoked
 from ..model.tenants import INHERITED, TENANT, tenant_id
 from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, job_of, lane_of, rank_of
 from ..store.backlog import PAGE_JOBS, Job, Placement, enqueue
@@ -69,7 +70,7 @@ class Adoption:
 
     def describe(self, message: Any, *, in_redis: bool) -> Job:
         """The message's job, as yet with no tier."""
-        backlog, headers, (args, kwargs, _) = self.backlog, message.headers, message.payload
+        backlog, headers, (args, kwargs, embedded) = self.backlog, message.headers, message.payload
         task, tenant = backlog.app.tasks[headers["task"]], self._name_tenant(message)
         priority, base = message.properties.get("priority"), backlog.queues.base(message.tenancy_queue)
         queue = message.tenancy_queue if in_redis and message.tenancy_queue in self.intake.served else base
@@ -90,6 +91,9 @@ class Adoption:
         own["eta"] = headers.get(DEFERRED, headers.get("eta")) or None
         job = job_of(task, own, lane, costs)
         job.follows = headers.get(JOB)
+        # Its sender cannot be told of a survivor, so a task that a canvas may be waiting for is never merged.
+        is_awaited = any((embedded or {}).values()) or headers.get("parent_id") or headers.get("group")
+        job.key = task._tenancy.key(args, kwargs, lane.tenant, may_merge=not is_awaited)
         if in_redis:
             properties = {name: message.properties.get(name) for name in ("correlation_id", "reply_to")}
             properties["priority"] = priority
@@ -124,6 +128,9 @@ class Adoption:
             except BaseException:
                 self._messages.extendleft(reversed(messages))
                 raise
+            for message, job in zip(messages, jobs, strict=True):
+                if job.survivor not in (None, job.id):
+                    self.housekeeper.conclude(message, Revoked())
             for message, placement in zip_longest(messages, placements):
                 self.placed(message, placement)
         return 0 if self._messages else None

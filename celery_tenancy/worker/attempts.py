@@ -19,7 +19,7 @@ from ..compat import private
 from ..model.outcomes import Cancelled, Died, Failed, Outcome, Returned
 from ..store.work import Grant, Settlement
 from ..tasks import abort_channel
-from ..tasks.abort import REVOKED
+from ..tasks.abort import PREEMPTED, REVOKED
 from ..tasks.attempt import Report, exception_of
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,9 @@ class Ledger:
         #: By ticket. None stands for a ticket that has been granted or asked for, but is not running.
         self.held: dict[str, AttemptHandle | None] = {}
         self.unsettled: deque[tuple[Settlement, Callable[[], None] | None]] = deque()
+        #: Each attempt as it starts, and again with its settlement as it ends, until its timings are counted.
+        self.events: deque[tuple[Grant, Settlement | None]] = deque()
+        self.on_first_event: Callable[[], None] = noop
         #: It moves on only after a reply, so that a claim whose reply was lost is asked for again.
         self.claim_serial = 1
         #: Tickets that went back to Redis while the loop had stalled, and so must not start.
@@ -62,6 +65,16 @@ class Ledger:
         if tickets:
             pids = [os.getpid(), *private.child_pids(self._pool)]
             abort_channel.post(self.channel, pids, reason, [f"{self.worker}/{ticket}" for ticket in tickets])
+
+    def preempt(self, *tickets: str) -> None:
+        attempts = filter(None, map(self.held.get, tickets))
+        self.abort([attempt.grant.ticket for attempt in attempts if not attempt.abort_reason], PREEMPTED)
+
+    def note(self, grant: Grant, settlement: Settlement | None = None) -> None:
+        is_first = not self.events
+        self.events.append((grant, settlement))
+        if is_first:
+            self.on_first_event()
 
     def census(self) -> abort_channel.Census:
         return abort_channel.take_census(self.channel, private.child_pids(self._pool))
@@ -122,6 +135,7 @@ class AttemptHandle:
         self.abort_reason: str | None = None
         self.termination: Cancelled | None = None
         request.tenancy_attempt = ledger.held[grant.ticket] = self
+        ledger.note(grant)
 
     def decide(self, outcome: Outcome, seconds: float | None = None) -> Settlement:
         runtime = (time.monotonic() - self._started if seconds is None else seconds) * 1000
@@ -134,6 +148,7 @@ class AttemptHandle:
             settlement = self.decide(outcome, seconds)
             self._charge(settlement.runtime or 0)
             self.ledger.unsettled.append((settlement, self.after_settling(outcome)))
+            self.ledger.note(self.grant, settlement)
             self.ledger.on_end(self.request)
 
     def after_settling(self, outcome: Outcome) -> Callable[[], None] | None:
@@ -198,11 +213,11 @@ class AttemptHandle:
             finally:
                 # After a hard time limit the child lives until on_timeout has been called.
                 if not isinstance(error, TimeLimitExceeded):
-                    self.end(Failed())
+                    self.end(Failed.of(error, info.traceback))
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         try:
             self.request.on_timeout(soft, timeout)
         finally:
             if not soft:
-                self.end(Failed())
+                self.end(Failed.of(TimeLimitExceeded(timeout)))

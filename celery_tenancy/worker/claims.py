@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from celery import signals
+from celery.utils.functional import noop
 from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
 
@@ -47,6 +48,7 @@ class RedisSource:
         self._accept = prepare_accept_content(consumer.app.conf.accept_content)
         #: Whether another source is about to take the outcomes to Redis, given this many free slots.
         self.settled_elsewhere: Callable[[int], bool] = lambda free: False
+        self.on_preemptible: Callable[[], None] = noop
         self._claim_at = self._not_before = 0.0
         self._woken = self._behind = self._asleep = False
         #: What tasks have lately taken, in milliseconds.
@@ -122,7 +124,10 @@ class RedisSource:
             self._ledger.settle(grant, Returned())
             return
         try:
-            message = Envelope.unpack(packed).as_message(grant.queue, self._accept)
+            envelope = Envelope.unpack(packed)
+            if claim.renamed:
+                envelope = bodies.with_id(envelope, claim.renamed)
+            message = envelope.as_message(grant.queue, self._accept)
             if claim.stale:
                 self._ledger.settle(grant, self._refiled(claim, message))
                 return
@@ -131,7 +136,12 @@ class RedisSource:
         except Exception as error:
             self._reject(claim, message, error)
             return
-        self._launcher.launch(AttemptHandle(self._ledger, grant, request, self._estimate, self._note_runtime))
+        if claim.alone:
+            self._dispatcher.occupancy.isolate(request)
+        attempt = AttemptHandle(self._ledger, grant, request, self._estimate, self._note_runtime)
+        if claim.preemptible:
+            self.on_preemptible()
+        self._launcher.launch(attempt)
 
     def _note_runtime(self, milliseconds: float) -> None:
         self._estimate += (milliseconds - self._estimate) / 8
@@ -145,7 +155,7 @@ class RedisSource:
         logger.critical("Can't decode message body: %r [type:%r encoding:%r id:%r]", *described)
         signals.task_rejected.send(sender=self._consumer, message=message, exc=error)
         self._housekeeper.conclude(message, error)
-        self._ledger.settle(claim.grant, Failed())
+        self._ledger.settle(claim.grant, Failed.of(error))
 
     def _refiled(self, claim: Claim, message: Any) -> Refiled:
         plan, (args, kwargs, _) = self._launcher.tasks[message.headers["task"]]._tenancy, message.payload

@@ -112,7 +112,7 @@ class Launcher:
         except Exception as error:
             # Such as arguments that cannot be pickled for the child. The other claims must still start.
             self._fail(attempt.request.message, error)
-            attempt.stop(Failed())
+            attempt.stop(Failed.of(error))
 
     def _submit(self, attempt: AttemptHandle) -> bool:
         request, task, consumer = attempt.request, attempt.request.task, self._consumer

@@ -59,6 +59,7 @@ class Lease:
             logger.warning("The lease ran out, so %d running tasks are no longer this worker's.", len(lost))
         ledger.abort([attempt.grant.ticket for attempt in lost], LEASE_LOST)
         ledger.abort([attempt.grant.ticket for attempt in running if held.get(attempt.grant.ticket)], REVOKED)
+        ledger.preempt(*renewal.preempted)
         self._return_strays(renewal, known)
         self._on_renewal(renewal)
         if has_stalled:

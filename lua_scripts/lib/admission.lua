@@ -12,15 +12,19 @@ local min, max, NEVER, NONE = math.min, math.max, store.NEVER, {}
 -- The wait for a cost that no window could admit.
 local admission = { IMPOSSIBLE = 2 * NEVER }
 
+function admission.slack(gate, period)
+  return gate.starts and min(period * 0.015, 100) or 0
+end
+
 -- Leaves gate.left, gate.ends and gate.after for the caller.
 function admission.rate_wait(gate, count)
   local now, rate, kept, cost = store.now, gate.rate, gate.kept, gate.cost * count
-  local measure, windows = require('lib.windows')[rate.algorithm], states.get(gate.id).windows or NONE
+  local algorithms, windows = require('lib.windows'), states.get(gate.id).windows or NONE
   local longest, after, least_left, last_end = 0, {}, NEVER, 0
   for index = 1, #rate.windows do
     local limit, period, name = unpack(rate.windows[index])
     if cost > limit then return admission.IMPOSSIBLE end
-    local slack = gate.starts and min(period * 0.015, 100) or 0
+    local measure, slack = algorithms[name == 'month' and name or rate.algorithm], admission.slack(gate, period)
     local wait, left, ends, charged = measure(now, windows[name] or '', limit, period, cost, slack, rate.burst)
     if charged and kept then
       local delay = measure(now, charged, limit, period, min(kept.cost, limit), slack, rate.burst)
@@ -60,7 +64,9 @@ function admission.worst_refusal(gates, count)
   for index = 1, #gates do
     local reason, wait = refusal(gates[index], count)
     if reason == 'paused' then return gates[index], reason, wait end
-    if reason and (not worst or wait > worst_wait) then worst, worst_reason, worst_wait = gates[index], reason, wait end
+    if reason and (not worst or wait > worst_wait) then
+      worst, worst_reason, worst_wait = gates[index], reason, wait
+    end
   end
   return worst, worst_reason, worst_wait
 end
@@ -72,7 +78,9 @@ function admission.admit(gates, count)
     local gate = gates[index]
     if gate.after then
       local state = states.open(gate.id)
-      for name, window in pairs(state.windows or NONE) do gate.after[name] = gate.after[name] or window end
+      for name, window in pairs(state.windows or NONE) do
+        gate.after[name] = gate.after[name] or window
+      end
       state.windows, state.ends = gate.after, max(state.ends or 0, gate.ends)
     end
   end

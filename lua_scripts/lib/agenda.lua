@@ -19,7 +19,9 @@ function handlers.x(number)
 end
 
 local function handle(entries)
-  for _, entry in ipairs(entries) do handlers[entry:sub(1, 1)](entry:sub(2)) end
+  for _, entry in ipairs(entries) do
+    handlers[entry:sub(1, 1)](entry:sub(2))
+  end
   return #entries
 end
 

@@ -2,9 +2,11 @@
 local records, store, workers = require('lib.records'), require('lib.store'), require('lib.workers')
 local tenants, queues, fair = require('lib.tenants'), require('lib.queues'), require('lib.fair')
 local states, lanes, jobs = require('lib.gate_states'), require('lib.lanes'), require('lib.jobs')
+local finished = require('lib.finished')
 
 -- `holds` and `pauses` are for the calling worker to announce through Celery's signals.
-local attempts = { holds = {}, pauses = {} }
+-- `owed` has the flows for which a task has just stepped aside.
+local attempts = { holds = {}, pauses = {}, owed = {} }
 local NONE = {}
 
 -- For each worker: its new tickets with their jobs, and the tickets that it has given up.
@@ -18,56 +20,83 @@ function attempts.report_hold(lane, gate, reason, wait)
   end
 end
 
--- Counts `count` jobs of the lane as running, under gates that have admitted them. Returns the gates' ids that
--- count slots themselves.
+-- Counts `count` jobs of the lane as running, under gates that have admitted them. Returns what each of
+-- them then holds, if anything: the `slots` of concurrency limits, and what rate limits `charged`.
 function attempts.occupy(worker, lane, gates, count)
-  local queue, slots = queues.open(lane.queue), nil
+  local queue, holds = queues.open(lane.queue), nil
   fair.start(queue, tenants.of(lane), count)
   tenants.count(lane, 'running', count)
   queue.running, worker.running = queue.running + count, worker.running + count
   for index = 1, #gates do
-    if gates[index].has_slots then
-      states.open(gates[index].id).slots = gates[index].running + count
-      slots = slots or {}
-      slots[#slots + 1] = gates[index].id
+    local gate = gates[index]
+    if gate.has_slots then
+      states.open(gate.id).slots, holds = gate.running + count, holds or {}
+      holds.slots = holds.slots or {}
+      holds.slots[#holds.slots + 1] = gate.id
+    elseif gate.may_hold and gate.rate then
+      holds = holds or {}
+      holds.charged = holds.charged or {}
+      holds.charged[gate.name] = gate.cost
     end
   end
-  return slots
+  return holds
+end
+
+-- For how many milliseconds the job waited for a worker, and before that for a limit. Until its lane last left a
+-- gate counts as the latter.
+function attempts.waits(job, woken_at)
+  local due = job.place / 1000
+  local free_since = math.max(math.min(woken_at or due, job.started), due)
+  return job.started - free_since, free_since - due
 end
 
 -- `group` is given if the queue's share in that group was charged.
-function attempts.begin(worker, ticket, number, job, slots, group)
+function attempts.begin(worker, ticket, number, job, holds, group)
   job.worker, job.ticket, job.started, job.group = worker.id, ticket, store.now, group
-  if slots then jobs.note(number, job, 'slots', slots) else jobs.save(number, job) end
+  jobs.save(number, job)
+  for name, value in pairs(holds or NONE) do
+    jobs.note(number, job, name, value)
+  end
   local words = granted[worker.id] or {}
   granted[worker.id], words[#words + 1], words[#words + 2] = words, ticket, number
 end
 
-local function vacate(worker, job, lane, runtime)
-  local queue, flow, tenant = queues.open(lane.queue), tenants.of(lane)
-  fair.stop(queue, flow, runtime)
-  local share = job.group and queue.shares[job.group]
-  if share and share.member then fair.stop(queues.open_group(job.group), share, runtime) end
-  tenants.count(lane, 'running', -1)
-  queue.running, worker.running = queue.running - 1, worker.running - 1
-  if tenant.held > 0 then states.revisit('tenant:' .. lane.tenant) end
-  if queue.limits then states.revisit('queue:' .. lane.queue) end
+-- What one job holds by itself.
+local function release(worker, number, job, lane, tally, has_run)
+  for limit, cost in pairs(has_run and job.extra.charged or NONE) do
+    tally.costs = tally.costs or {}
+    tally.costs[limit] = (tally.costs[limit] or 0) + cost
+  end
+  if job.extra.preemptible then require('lib.preemption').release(number, job, lane, attempts.owed) end
   for _, id in ipairs(job.extra.slots or NONE) do
     local state = states.open(id)
     state.slots = state.slots > 1 and state.slots - 1 or nil
     states.revisit(id)
   end
+  job.extra.slots, job.extra.charged = nil, nil
   if worker.isolation and worker.isolation.ticket == job.ticket then worker.isolation = nil end
-  local tickets = settled[worker.id] or {}
-  settled[worker.id], tickets[#tickets + 1] = tickets, job.ticket
-  job.worker, job.ticket, job.started, job.group = nil, nil, nil, nil
-  if job.extra.slots then job.extra.slots = nil end
+end
+
+-- What the lane's attempts hold together. `tally` has their count, and the number and runtime of those that started.
+local function vacate(worker, lane, tally)
+  local queue, flow, tenant = queues.open(lane.queue), tenants.of(lane)
+  local count, runtime = tally.count, tally.runs > 0 and tally.runtime / tally.runs or nil
+  fair.stop(queue, flow, count, runtime)
+  for group, in_group in pairs(tally.groups or NONE) do
+    local share = queue.shares[group]
+    if share and share.member then fair.stop(queues.open_group(group), share, in_group, runtime) end
+  end
+  tenants.count(lane, 'running', -count)
+  queue.running, worker.running = queue.running - count, worker.running - count
+  if runtime then require('lib.usage')(lane, tally.runs, 0, tally.runtime, tally.costs) end
+  if tally.completed > 0 then tenants.count_event(lane, 'outcome', 'completed', tally.completed) end
+  if tenant.held > 0 then states.revisit('tenant:' .. lane.tenant) end
+  if queue.limits then states.revisit('queue:' .. lane.queue) end
 end
 
 -- The job has ended, and Celery has its result.
-function attempts.finish(number, job, lane, label, state)
-  tenants.count_event(lane, 'outcome', label)
-  if state then require('lib.finished').add(job.id, number, lane, state) end
+function attempts.finish(number, job, lane, state)
+  if state then finished.add(job.id, number, lane, state) end
   jobs.unindex(number, job, lane)
   jobs.erase(number, job)
 end
@@ -75,32 +104,50 @@ end
 -- Each settlement is { job, ticket, outcome's name, runtime or false, outcome's fields }. A stale one does nothing.
 -- `crowd` is how many attempts a death among them took with it.
 function attempts.settle(worker, settlements, crowd)
-  local fields, deaths = {}, 0
+  local fields, tallies, others, deaths = {}, {}, {}, 0
+  local tickets = settled[worker.id] or {}
+  settled[worker.id] = tickets
   for index = 1, #settlements do
     fields[index] = 'j' .. settlements[index][1]
-    if settlements[index][3] == 'Died' then deaths = deaths + 1 end
   end
   records.prefetch(records.work, fields)
   for index = 1, #settlements do
-    local number, ticket, name, runtime, outcome = unpack(settlements[index])
+    local number, ticket, name, runtime = unpack(settlements[index])
     local job = jobs.find(number)
     if job and job.worker == worker.id and job.ticket == ticket then
-      local lane = lanes.open(job.lane)
-      vacate(worker, job, lane, runtime or nil)
-      if job.extra.retry_job then
-        require('lib.outcomes').hand_to_retry(number, job, lane, name, outcome)
-      elseif name == 'Completed' then
-        attempts.finish(number, job, lane, 'completed', 'COMPLETED')
+      local lane, is_plain = lanes.open(job.lane), job.extra == jobs.NO_EXTRA
+      local tally = tallies[lane] or { count = 0, runs = 0, runtime = 0, completed = 0 }
+      tallies[lane], tally.count, tickets[#tickets + 1] = tally, tally.count + 1, ticket
+      if runtime then
+        tally.runs, tally.runtime = tally.runs + 1, tally.runtime + runtime
+      end
+      if job.group then
+        tally.groups = tally.groups or {}
+        tally.groups[job.group] = (tally.groups[job.group] or 0) + 1
+      end
+      if not is_plain then release(worker, number, job, lane, tally, runtime) end
+      job.worker, job.ticket, job.started, job.group = nil, nil, nil, nil
+      if name == 'Completed' and not job.extra.retry_job then
+        tally.completed = tally.completed + 1
+        attempts.finish(number, job, lane, 'COMPLETED')
       else
-        require('lib.outcomes')[name](number, job, lane, outcome, crowd or deaths)
+        others[#others + 1], deaths = settlements[index], deaths + (name == 'Died' and 1 or 0)
       end
     end
   end
+  for lane, tally in pairs(tallies) do
+    vacate(worker, lane, tally)
+  end
+  if others[1] then require('lib.outcomes')(others, crowd or deaths) end
 end
 
 records.before_commit(function()
-  for id, tickets in pairs(settled) do records.call_in_chunks('HDEL', workers.held_key(id), tickets) end
-  for id, words in pairs(granted) do records.call_in_chunks('HSET', workers.held_key(id), words) end
+  for id, tickets in pairs(settled) do
+    records.call_in_chunks('HDEL', workers.held_key(id), tickets)
+  end
+  for id, words in pairs(granted) do
+    records.call_in_chunks('HSET', workers.held_key(id), words)
+  end
 end)
 
 return attempts

@@ -23,8 +23,14 @@ end
 
 -- An empty record is deleted.
 function controls.put(id, set)
+  local before = redis.call('HGET', KEY, id)
+  store.drains = store.drains + (set.draining and 1 or 0) - (before and cmsgpack.unpack(before).draining and 1 or 0)
   known[id] = next(set) and set or false
-  if known[id] then redis.call('HSET', KEY, id, cmsgpack.pack(set)) else redis.call('HDEL', KEY, id) end
+  if known[id] then
+    redis.call('HSET', KEY, id, cmsgpack.pack(set))
+  else
+    redis.call('HDEL', KEY, id)
+  end
   store.controls = redis.call('HLEN', KEY)
 end
 

@@ -13,7 +13,14 @@ local endings = { queues = {}, BROKER_MEMORY = BROKER_MEMORY }
 
 -- `verdict` is 'revoked', 'expired', 'lost', 'unreadable' or 'released'. The job must be in no lane and no index.
 function endings.add(number, job, lane, verdict, detail)
-  local extra = { task = lane.task, verdict = verdict, detail = detail, body = job.extra.body }
+  local extra = {
+    task = lane.task,
+    verdict = verdict,
+    detail = detail,
+    body = job.extra.body,
+    kept = job.extra.kept,
+    renamed = job.extra.renamed,
+  }
   jobs.save(number, { id = job.id, extra = extra })
   redis.call('ZADD', records.prefix .. 'endings:' .. lane.queue, math.floor(store.now), number)
   redis.call('SADD', records.prefix .. 'endings', lane.queue)
@@ -50,7 +57,9 @@ end
 
 function endings.queue_names()
   local names = {}
-  for name in pairs(endings.queues) do names[#names + 1] = name end
+  for name in pairs(endings.queues) do
+    names[#names + 1] = name
+  end
   return names
 end
 

@@ -3,6 +3,7 @@
 -- request: { sender, serial, lanes, jobs, options }
 --   lanes    descriptions, as `lib.filing` reads them
 --   jobs     { index of its lane, task id, deliveries, extra or false }; `extra` may have `delay`, `ttl` and `follows`
+--            beside what `lib.jobs` lists
 --   options  false, or any of
 --     broker   the broker holds the messages
 --     demands  what the guards must allow, as { index of a lane, count }, if not just these jobs
@@ -10,7 +11,9 @@
 --     dry_run  the guards spend nothing
 --     dropped  jobs whose broker message was never published, or is replaced by one of these
 -- ARGV[3:]   the jobs' messages
--- Returns { 'accepted', placements } or { refusal, tenant, figure }.
+-- `token` is given for a single plain job, and stands for the sender's rules, tier and routing.
+-- Returns { 'accepted', placements, { index of a duplicate, its survivor's task id } for each } or
+-- { refusal, tenant, figure }.
 local records = require('lib.records')
 
 local NONE, RECEIPT_MEMORY = {}, 900000
@@ -35,24 +38,47 @@ local function drop(numbers)
   end
 end
 
--- Returns the job's place.
-local function take_extra(number, job, extra, is_in_broker)
-  local jobs = require('lib.jobs')
-  local place = extra.delay and require('lib.lanes').place_after(extra.delay)
+local function take_extra(job, extra)
+  job.place = extra.delay and require('lib.lanes').place_after(extra.delay) or job.place
   extra.expires = extra.ttl and require('lib.store').now + extra.ttl
-  if extra.follows and redis.call('COPY', jobs.checkpoint_key(extra.follows), jobs.checkpoint_key(number)) == 1 then
-    extra.checkpoint = true
-  end
   if extra.body then redis.call('PERSIST', records.prefix .. extra.body) end
-  local earlier = extra.follows and jobs.find(extra.follows)
-  if earlier and earlier.worker and not (earlier.extra.retry_job or is_in_broker) then
-    -- A retry waits until the attempt that sent it has stored its RETRY, which would else land on top of the result.
-    jobs.note(extra.follows, earlier, 'retry_job', number)
-    extra.after, place = place or job.place, require('lib.lanes').NO_PLACE
+  extra.delay, extra.ttl, job.extra = nil, nil, extra
+end
+
+-- A retry, or a broker's message that is filed again, goes on from where the earlier job stands.
+local function follow(number, job, follows)
+  local jobs, extra = require('lib.jobs'), job.extra
+  extra.follows, extra.checkpoint =
+    nil, redis.call('COPY', jobs.checkpoint_key(follows), jobs.checkpoint_key(number)) == 1 or nil
+  local earlier = jobs.find(follows)
+  if not (earlier and earlier.lane) then
+    -- Its place in the key's order is gone, so it is nobody's survivor.
+    if extra.key then
+      extra.key.merges, extra.key.quiet = nil, nil
+    end
+    return
   end
-  extra.delay, extra.ttl, extra.follows = nil, nil, nil
-  job.extra = next(extra) and extra or job.extra
-  return place
+  extra.key, extra.postponed = earlier.extra.key, earlier.extra.postponed
+  if earlier.worker and not earlier.extra.retry_job then
+    -- A retry waits until the attempt that sent it has stored its RETRY, which would else land on top of the result.
+    jobs.note(follows, earlier, 'retry_job', number)
+    require('lib.keys').block(job)
+  end
+  return follows
+end
+
+-- A duplicate spends no guard.
+local function demands_of(sent)
+  local demands, seen = {}, {}
+  for _, row in ipairs(sent) do
+    local which, _, _, extra = unpack(row)
+    local key = extra and extra.key
+    if not (key and key.merges and (seen[key.id] or require('lib.keys').survivor(key))) then
+      demands[#demands + 1] = { which, 1 }
+    end
+    if key and key.merges then seen[key.id] = true end
+  end
+  return demands
 end
 
 local function refusal(specs, sent, options, is_guarded)
@@ -61,27 +87,62 @@ local function refusal(specs, sent, options, is_guarded)
     if extra and extra.body and redis.call('EXISTS', records.prefix .. extra.body) == 0 then return { 'evicted' } end
   end
   if not is_guarded then return end
-  local has_guard = require('lib.store').controls > 0
-  for index = 1, #specs do has_guard = has_guard or specs[index].terms.max_backlog or specs[index].terms.enqueue_limit end
+  local has_guard = require('lib.store').drains > 0
+  for index = 1, #specs do
+    has_guard = has_guard or specs[index].terms.max_backlog or specs[index].terms.enqueue_limit
+  end
   if not has_guard then return end
   local demands = {}
-  for index, demand in ipairs(options.demands or sent) do
-    demands[index] = { specs[demand[1]], options.demands and demand[2] or 1, options.pending }
+  for index, demand in ipairs(options.demands or demands_of(sent)) do
+    demands[index] = { specs[demand[1]], demand[2], options.pending }
   end
   return require('lib.guards').check(demands, options.dry_run)
 end
 
-return function(is_guarded)
-  local sender, serial, descriptions, sent, options = unpack(cmsgpack.unpack(ARGV[1]))
+-- Returns the survivor, if the job is a duplicate.
+local function file(number, job, lane, message, revoked)
+  local jobs, extra = require('lib.jobs'), job.extra
+  if extra.key and not (extra.follows or revoked) then
+    local survivor, its_number = require('lib.keys').survivor(extra.key)
+    if survivor then
+      require('lib.keys').merge(its_number, survivor, job, lane, message)
+      return survivor
+    end
+  end
+  if message and not extra.body then records.write(records.work, 'm' .. number, message) end
+  if revoked then return require('lib.endings').cancel(number, job, lane, 'revoked') end
+  local follows = extra.follows and follow(number, job, extra.follows)
+  if extra.key then require('lib.keys').join(number, job, follows) end
+  jobs.save(number, job)
+  jobs.index(number, job, lane)
+  require('lib.lanes').add(lane, number, job.place)
+end
+
+-- Lets `lib.append` take the next send of this kind, if nothing but `max_backlog` could refuse or reroute it.
+local function leave_token(spec, lane, token)
+  local flow, tenant = require('lib.tenants').of(lane)
+  local terms = spec.terms
+  if
+    not (terms.enqueue_limit or terms.changes_at or spec.is_rerouted)
+    and (spec.given_tier or tenant.resolved) == tenant.resolved
+  then
+    flow.token, flow.max_backlog = token, terms.max_backlog or nil
+  end
+end
+
+return function(is_guarded, sender, serial, descriptions, sent, options, token)
   options = options or NONE
   -- One read of each hash serves nearly every send.
   local shared, own = { 'format', 'store', 'offset', 'stopped_at', 's' .. sender }, {}
   for index = 1, #descriptions do
     local digest, tenant, queue = unpack(descriptions[index])
     shared[5 + index] = 'r' .. queue
-    own[3 * index - 2], own[3 * index - 1], own[3 * index] = 't' .. tenant, 'f' .. queue .. '\0' .. tenant, 'l' .. digest .. queue
+    own[3 * index - 2], own[3 * index - 1], own[3 * index] =
+      't' .. tenant, 'f' .. queue .. '\0' .. tenant, 'l' .. digest .. queue
   end
-  for index = 1, #sent do shared[#shared + 1], own[#own + 1] = 'vid:' .. sent[index][2], 'i' .. sent[index][2] end
+  for index = 1, #sent do
+    shared[#shared + 1], own[#own + 1] = 'vid:' .. sent[index][2], 'i' .. sent[index][2]
+  end
   records.prefetch(records.meta, shared)
   if own[1] then records.prefetch(records.work, own) end
 
@@ -90,8 +151,10 @@ return function(is_guarded)
   if receipt and struct.unpack('d', receipt) >= serial then return receipt:sub(9) end
 
   local lanes, jobs, filing = require('lib.lanes'), require('lib.jobs'), require('lib.filing')
-  local specs, placements, kind = {}, {}, options.broker and 'broker' or nil
-  for index = 1, #descriptions do specs[index] = filing.read(descriptions[index]) end
+  local specs, placements, survivors, kind = {}, {}, {}, options.broker and 'broker' or nil
+  for index = 1, #descriptions do
+    specs[index] = filing.read(descriptions[index])
+  end
   local refused = refusal(specs, sent, options, is_guarded)
   if refused then
     -- A guard may have had some jobs expire.
@@ -104,24 +167,15 @@ return function(is_guarded)
     local lane, place = filing.lane(specs[which], kind), lanes.next_place()
     local number = string.format('%d', place)
     local job = { id = id, lane = lane.id, place = place, deliveries = deliveries, extra = jobs.NO_EXTRA }
-    if extra then job.place = take_extra(number, job, extra, kind) or place end
-    if kind then
-      placements[index] = { number, lane.queue, specs[which].terms.name }
-    elseif not job.extra.body then
-      records.write(records.work, 'm' .. number, ARGV[index + 2])
-    end
-    if is_revoked(lapses, job) then
-      if job.extra.checkpoint then redis.call('UNLINK', jobs.checkpoint_key(number)) end
-      require('lib.endings').cancel(number, job, lane, 'revoked')
-    else
-      jobs.save(number, job)
-      jobs.index(number, job, lane)
-      lanes.add(lane, number, job.place)
-    end
+    if extra then take_extra(job, extra) end
+    if kind then placements[index] = { number, lane.queue, specs[which].terms.name } end
+    local survivor = file(number, job, lane, not kind and ARGV[index + 2], is_revoked(lapses, job))
+    if survivor then survivors[#survivors + 1] = { index, survivor.id } end
+    if token then leave_token(specs[which], lane, token) end
   end
   if options.dropped then drop(options.dropped) end
 
-  local reply = cmsgpack.pack({ 'accepted', placements })
+  local reply = cmsgpack.pack({ 'accepted', placements, survivors })
   lapses.put('s' .. sender, store.now + RECEIPT_MEMORY, struct.pack('d', serial) .. reply)
   records.commit()
   return reply

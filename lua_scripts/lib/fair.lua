@@ -22,7 +22,11 @@ local moved = {}
 
 local function move(line, account)
   local accounts = moved[line]
-  if accounts then accounts[account] = true else moved[line] = { [account] = true } end
+  if accounts then
+    accounts[account] = true
+  else
+    moved[line] = { [account] = true }
+  end
 end
 
 -- Tasks under way count in advance, or one account would take every free slot before it had paid for any.
@@ -36,7 +40,9 @@ end
 local function flush(line)
   local words, size = {}, 0
   for account in pairs(moved[line]) do
-    if account.in_line then words[size + 1], words[size + 2], size = score(line, account), account.member, size + 2 end
+    if account.in_line then
+      words[size + 1], words[size + 2], size = score(line, account), account.member, size + 2
+    end
   end
   moved[line] = nil
   if size > 0 then records.call_in_chunks('ZADD', line.key, words) end
@@ -73,6 +79,11 @@ local function first(line, load)
 end
 fair.first, fair.move = first, move
 
+function fair.clock(line, account)
+  if accrue(line, account) > 0 then move(line, account) end
+  return account.clock
+end
+
 -- An account banks nothing while it is away, and keeps its debts.
 function fair.join(line, account, load)
   if line.size > 0 and line.by_time and store.now - line.picked_at > STALE then
@@ -106,14 +117,14 @@ function fair.start(line, account, count)
   move(line, account)
 end
 
--- `runtime` is nil if the task did not start.
-function fair.stop(line, account, runtime)
-  if account.mark ~= line.wanted or line.seen_at ~= store.now then accrue(line, account) end
-  account.running = max(account.running - 1, 0)
+-- `runtime` is the mean of those of the tasks that started, if any did.
+function fair.stop(line, account, count, runtime)
+  accrue(line, account)
+  account.running = max(account.running - count, 0)
   if runtime then
     runtime = max(runtime, LEAST)
-    account.estimate = account.estimate and account.estimate * 0.8 + runtime * 0.2 or runtime
-    line.estimate = line.estimate * 0.9 + runtime * 0.1
+    account.estimate = runtime + ((account.estimate or runtime) - runtime) * 0.8 ^ count
+    line.estimate = runtime + (line.estimate - runtime) * 0.9 ^ count
   end
   move(line, account)
 end
@@ -138,8 +149,12 @@ function fair.bring_back(line, account)
 end
 
 records.before_commit(function()
-  for account, line in pairs(aside) do fair.bring_back(line, account) end
-  for line in pairs(moved) do flush(line) end
+  for account, line in pairs(aside) do
+    fair.bring_back(line, account)
+  end
+  for line in pairs(moved) do
+    flush(line)
+  end
 end)
 
 return fair

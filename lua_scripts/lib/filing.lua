@@ -1,5 +1,6 @@
 -- From a sender's description of a job to its lane.
-local store, rules, tenants, lanes = require('lib.store'), require('lib.rules'), require('lib.tenants'), require('lib.lanes')
+local store, rules, tenants, lanes =
+  require('lib.store'), require('lib.rules'), require('lib.tenants'), require('lib.lanes')
 
 local filing = {}
 
@@ -12,13 +13,24 @@ function filing.read(description)
   -- Only `lane` changes the record, since a guard may yet refuse the send.
   local as_resolved = is_news and tier ~= tenant.resolved and { id = tenant_id, set = tenant.set, resolved = tier }
   local terms = rules.terms(rules.of(queue), as_resolved or tenant)
-  if routable and terms.queue then
+  local is_rerouted = routable and terms.queue and terms.queue ~= queue
+  if is_rerouted then
     queue = terms.queue
     terms = rules.terms(rules.of(queue), as_resolved or tenant)
   end
   return {
-    id = digest .. queue, tenant = tenant_id, queue = queue, task = task, priority = priority, shape = shape,
-    groups = groups, terms = terms, tier = is_news and tier, age = age,
+    id = digest .. queue,
+    tenant = tenant_id,
+    queue = queue,
+    task = task,
+    priority = priority,
+    shape = shape,
+    groups = groups,
+    terms = terms,
+    tier = is_news and tier,
+    age = age,
+    given_tier = tier,
+    is_rerouted = is_rerouted,
   }
 end
 

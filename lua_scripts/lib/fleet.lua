@@ -16,7 +16,9 @@ local fleet = {}
 
 local function read_all(key)
   local flat, rows = call('HGETALL', key), {}
-  for index = 1, #flat, 2 do rows[flat[index]] = unpack_all(flat[index + 1]) end
+  for index = 1, #flat, 2 do
+    rows[flat[index]] = unpack_all(flat[index + 1])
+  end
   return rows
 end
 
@@ -31,12 +33,16 @@ function fleet.add_policy(digest, entries)
 end
 
 local function retire_policies(known, groups)
-  local live, longest, most = {}, 0, 0
-  for _, group in pairs(groups) do live[group.policy] = true end
+  local live, retention = {}, {}
+  for _, group in pairs(groups) do
+    live[group.policy] = true
+  end
   for digest, policy in pairs(known) do
     if live[digest] then
-      local _, _, _, status_ttl, status_max = unpack(policies.entry(digest, 'rules'))
-      longest, most = math.max(longest, status_ttl), math.max(most, status_max)
+      local own = require('lib.rules').decode(call('HGET', prefix .. 'policy:' .. digest, 'rules')).retention
+      for index, figure in ipairs(unpack_all(own)) do
+        retention[index] = math.max(retention[index] or 0, figure)
+      end
     end
     if live[digest] or not policy.left then
       policy.back = live[digest] and policy.left and store.now or policy.back
@@ -47,14 +53,16 @@ local function retire_policies(known, groups)
       call('UNLINK', prefix .. 'policy:' .. digest)
     end
   end
-  if longest > 0 then records.write(records.meta, 'retention', pack(longest, most)) end
+  if retention[1] then records.write(records.meta, 'retention', pack(retention)) end
 end
 
 local function elect(queue, groups, known, texts)
   local digests, seen = {}, {}
   for id in pairs(queue.shares) do
     local digest = groups[id].policy
-    if not seen[digest] then digests[#digests + 1], seen[digest] = digest, true end
+    if not seen[digest] then
+      digests[#digests + 1], seen[digest] = digest, true
+    end
   end
   table.sort(digests, function(one, other)
     return known[one].since > known[other].since or (known[one].since == known[other].since and one < other)
@@ -83,7 +91,9 @@ local function find_peers(groups)
     local peers, seen = {}, { [id] = true }
     for _, name in ipairs(group.queues) do
       for other in pairs(serving[name]) do
-        if not seen[other] then peers[#peers + 1], seen[other] = other, true end
+        if not seen[other] then
+          peers[#peers + 1], seen[other] = other, true
+        end
       end
     end
     queues.open_group(id).peers = peers
@@ -93,7 +103,9 @@ end
 -- A group has come or gone.
 local function reorganise(names)
   local groups, known, texts, has_changed = read_all(GROUPS), read_all(POLICIES), {}, false
-  for _, name in ipairs(names) do has_changed = elect(queues.open(name), groups, known, texts) or has_changed end
+  for _, name in ipairs(names) do
+    has_changed = elect(queues.open(name), groups, known, texts) or has_changed
+  end
   find_peers(groups)
   retire_policies(known, groups)
   if has_changed then call('HINCRBY', records.meta.key, 'version', '1') end
@@ -108,18 +120,30 @@ function fleet.join(id, digest, names, strict_order, by_time)
   queues.open_group(id).by_time = by_time and not strict_order
   for index, name in ipairs(names) do
     local queue = queues.open(name)
-    queue.shares[id] = not names[2] and {} or {
-      member = name, rank = strict_order and index or nil, clock = 0, mark = 0, running = 0, weight = 1, band = 0, turn = 0,
-    }
+    queue.shares[id] = not names[2] and {}
+      or {
+        member = name,
+        rank = strict_order and index or nil,
+        clock = 0,
+        mark = 0,
+        running = 0,
+        weight = 1,
+        band = 0,
+        turn = 0,
+      }
   end
   reorganise(names)
-  for _, name in ipairs(names) do queues.update_shares(queues.open(name)) end
+  for _, name in ipairs(names) do
+    queues.update_shares(queues.open(name))
+  end
 end
 
 function fleet.leave(id)
   local group = unpack_all(call('HGET', GROUPS, id))
   group.workers = group.workers - 1
-  for _, name in ipairs(group.queues) do require('lib.notices').wake(name) end
+  for _, name in ipairs(group.queues) do
+    require('lib.notices').wake(name)
+  end
   if group.workers > 0 then return call('HSET', GROUPS, id, pack(group)) end
   call('HDEL', GROUPS, id)
   for _, name in ipairs(group.queues) do

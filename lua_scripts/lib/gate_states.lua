@@ -23,9 +23,18 @@ function states.get(id)
   local state = known[id]
   if not state then
     local packed, windows, ends, slots, hold, line, kept, rest, pace = lapses.get('g' .. id)
-    if packed then windows, ends, slots, hold, line, kept, rest, pace = cmsgpack.unpack(packed) end
+    if packed then
+      windows, ends, slots, hold, line, kept, rest, pace = cmsgpack.unpack(packed)
+    end
     state = {
-      windows = windows, ends = ends, slots = slots, hold = hold, line = line, kept = kept, rest = rest, pace = pace,
+      windows = windows,
+      ends = ends,
+      slots = slots,
+      hold = hold,
+      line = line,
+      kept = kept,
+      rest = rest,
+      pace = pace,
     }
     known[id] = state
   end
@@ -49,7 +58,9 @@ local function set_timer(id, line)
   local timers = require('lib.timers')
   if line.visit_at < store.NEVER then
     timers.set(line.owner, 'g' .. id, line.visit_at)
-    for queue in pairs(line.queues) do require('lib.notices').wake(queue) end
+    for queue in pairs(line.queues) do
+      require('lib.notices').wake(queue)
+    end
   elseif line.timer < store.NEVER then
     timers.unset(line.owner, 'g' .. id)
   end
@@ -60,13 +71,19 @@ records.before_commit(function()
   for id in pairs(changed) do
     local state = known[id]
     if state.line and state.line.visit_at ~= state.line.timer then set_timer(id, state.line) end
-    local lapses_at = (state.slots or state.line) and store.NEVER or math.max(
-      state.ends or 0, state.hold or 0, state.rest or 0, state.kept and state.kept.lapses_at or 0,
-      state.pace and state.pace.tail or 0
+    local lapses_at = (state.slots or state.line) and store.NEVER
+      or math.max(
+        state.ends or 0,
+        state.hold or 0,
+        state.rest or 0,
+        state.kept and state.kept.lapses_at or 0,
+        state.pace and state.pace.tail or 0
+      )
+    lapses.put(
+      'g' .. id,
+      lapses_at,
+      cmsgpack.pack(state.windows, state.ends, state.slots, state.hold, state.line, state.kept, state.rest, state.pace)
     )
-    lapses.put('g' .. id, lapses_at, cmsgpack.pack(
-      state.windows, state.ends, state.slots, state.hold, state.line, state.kept, state.rest, state.pace
-    ))
   end
 end)
 

@@ -4,7 +4,7 @@ local rules, tenants = require('lib.rules'), require('lib.tenants')
 local guards = {}
 
 local function is_full(tenant, count, most)
-  return tenant.waiting + tenant.scheduled + count > most
+  return tenant.waiting + tenant.scheduled + tenant.blocked + count > most
 end
 
 -- `demands` is { spec, count, pending } for each kind of job. Returns nothing, or { refusal, tenant, figure }.
@@ -17,7 +17,9 @@ function guards.check(demands, dry_run)
     local draining = require('lib.controls').covering('draining', spec.tenant, spec.queue, spec.task)
     if draining then return { 'draining', spec.tenant, draining } end
     local is_guess = rules.of(spec.queue).has_resolver and not (spec.tier or tenant.resolved or tenant.set)
-    if not is_guess then wanted[spec.tenant], terms_of[spec.tenant] = (wanted[spec.tenant] or 0) + count, spec.terms end
+    if not is_guess then
+      wanted[spec.tenant], terms_of[spec.tenant] = (wanted[spec.tenant] or 0) + count, spec.terms
+    end
   end
   for id, count in pairs(wanted) do
     local terms, tenant = terms_of[id], tenants.find(id)

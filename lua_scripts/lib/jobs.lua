@@ -5,6 +5,11 @@
 --   body                           the key of a message that is too large to pass through a script
 --   twin                           another live job had its task id first
 --   checkpoint                     it has one, under a key of its own
+--   key, renamed                   see `lib.keys`
+--   kept                           a failure's record has taken over its message and checkpoint
+--   charged                        what each rate limit charged this run
+--   preemptible, preempted_for, preemptions   see `worker/preempt`
+--   postponed                      how often the task has raised RetryAfter
 --   slots                          the concurrency limits whose slots it has
 --   retry_job, after               the retry that it has sent; in that one, its place once this has settled
 --   deaths, shared, alone          see `lib.outcomes`
@@ -19,14 +24,28 @@ local jobs = { NO_EXTRA = NO_EXTRA }
 local function decode(packed)
   local id, lane, place, deliveries, worker, ticket, started, group, extra = cmsgpack.unpack(packed)
   return {
-    id = id, lane = lane, place = place, deliveries = deliveries, worker = worker, ticket = ticket, started = started,
-    group = group, extra = extra or NO_EXTRA,
+    id = id,
+    lane = lane,
+    place = place,
+    deliveries = deliveries,
+    worker = worker,
+    ticket = ticket,
+    started = started,
+    group = group,
+    extra = extra or NO_EXTRA,
   }
 end
 
 local function encode(job)
   return cmsgpack.pack(
-    job.id, job.lane, job.place, job.deliveries, job.worker, job.ticket, job.started, job.group,
+    job.id,
+    job.lane,
+    job.place,
+    job.deliveries,
+    job.worker,
+    job.ticket,
+    job.started,
+    job.group,
     job.extra ~= NO_EXTRA and job.extra or nil
   )
 end
@@ -64,9 +83,10 @@ function jobs.index(number, job, lane)
     call('SADD', prefix .. 'live:id:' .. job.id, number)
   else
     records.write(work, field, number)
-    work.packed[field] = number
   end
-  for _, stamp in ipairs(extra.stamps or NO_EXTRA) do call('SADD', prefix .. 'live:' .. stamp, number) end
+  for _, stamp in ipairs(extra.stamps or NO_EXTRA) do
+    call('SADD', prefix .. 'live:' .. stamp, number)
+  end
   if extra.expires then jobs.set_expiry(number, job, lane) end
 end
 
@@ -81,12 +101,14 @@ function jobs.unindex(number, job, lane)
     call('SREM', prefix .. 'live:id:' .. job.id, number)
   else
     records.write(work, 'i' .. job.id, false)
-    work.packed['i' .. job.id] = false
   end
   if extra == NO_EXTRA then return end
-  for _, stamp in ipairs(extra.stamps or NO_EXTRA) do call('SREM', prefix .. 'live:' .. stamp, number) end
+  for _, stamp in ipairs(extra.stamps or NO_EXTRA) do
+    call('SREM', prefix .. 'live:' .. stamp, number)
+  end
   if extra.expires then require('lib.timers').unset(lane.tenant, 'x' .. number) end
-  if extra.checkpoint then call('UNLINK', jobs.checkpoint_key(number)) end
+  if extra.checkpoint and not extra.kept then call('UNLINK', jobs.checkpoint_key(number)) end
+  if extra.key then require('lib.keys').leave(number, extra.key) end
 end
 
 -- The numbers of some of the live jobs that have this task id.
@@ -96,9 +118,14 @@ function jobs.with_id(id)
   return numbers
 end
 
+function jobs.erase_message(number, body)
+  if body then call('UNLINK', prefix .. body) end
+  records.write(work, 'm' .. number, false)
+end
+
 function jobs.erase(number, job)
   records.put(job_kind, number, false)
-  if job.extra.body then call('UNLINK', prefix .. job.extra.body) else records.write(work, 'm' .. number, false) end
+  if not job.extra.kept then jobs.erase_message(number, job.extra.body) end
 end
 
 return jobs

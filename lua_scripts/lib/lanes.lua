@@ -1,10 +1,12 @@
 -- A lane has the jobs that face the same gates, in the order of their places. A job's place is when it becomes
 -- due, in microseconds. Those from `lane.due` on are scheduled, so a countdown ends with no job being moved.
+-- A job that waits for another job is blocked: it has NO_PLACE, and is to have `extra.after` once it is let go.
 --
 -- lane.kind    'broker' if the broker has its messages; 'alone' for suspects of a worker's death
 -- lane.head    its first waiting job, whose place is `place`
 -- lane.listed  the place under which it is indexed
--- lane.gate    where it is parked; `rank` and `turn` belong to `lib.lines` and `lib.turns`
+-- lane.gate    where it is parked, and `woken_at` when it last left a gate;
+--              `rank` and `turn` belong to `lib.lines` and `lib.turns`
 local records, store, tenants = require('lib.records'), require('lib.store'), require('lib.tenants')
 
 local call, prefix = redis.call, records.prefix
@@ -12,21 +14,64 @@ local call, prefix = redis.call, records.prefix
 local LISTING_LAG = 1e6
 -- A place that never becomes due.
 local lanes = { NO_PLACE = 9e15 }
+-- A lane's id is a digest of this length, its queue, and maybe its kind.
+lanes.DIGEST = 16
 
 local function decode(packed, id)
-  local queue, tenant, task, priority, waiting, held, scheduled, running, head, place, listed, due, gate, rank, turn,
-    shape, groups, kind = cmsgpack.unpack(packed)
+  local waiting, _, queue, tenant, task, priority, held, scheduled, blocked, running, head, place, listed, catalogued,
+    due, gate, rank, turn, woken_at, shape, groups, kind =
+    cmsgpack.unpack(packed)
   return {
-    id = id, queue = queue, tenant = tenant, task = task, priority = priority, waiting = waiting, held = held,
-    scheduled = scheduled, running = running, head = head, place = place, listed = listed, due = due, gate = gate,
-    rank = rank, turn = turn, shape = shape, groups = groups, kind = kind,
+    id = id,
+    waiting = waiting,
+    queue = queue,
+    tenant = tenant,
+    task = task,
+    priority = priority,
+    held = held,
+    scheduled = scheduled,
+    blocked = blocked,
+    running = running,
+    head = head,
+    place = place,
+    listed = listed,
+    catalogued = catalogued,
+    due = due,
+    gate = gate,
+    rank = rank,
+    turn = turn,
+    woken_at = woken_at,
+    shape = shape,
+    groups = groups,
+    kind = kind,
   }
 end
 
 local function encode(lane)
+  local takes_appends = lane.head and not (lane.gate or lane.due or lane.kind) or false
   return cmsgpack.pack(
-    lane.queue, lane.tenant, lane.task, lane.priority, lane.waiting, lane.held, lane.scheduled, lane.running,
-    lane.head, lane.place, lane.listed, lane.due, lane.gate, lane.rank, lane.turn, lane.shape, lane.groups, lane.kind
+    lane.waiting,
+    takes_appends,
+    lane.queue,
+    lane.tenant,
+    lane.task,
+    lane.priority,
+    lane.held,
+    lane.scheduled,
+    lane.blocked,
+    lane.running,
+    lane.head,
+    lane.place,
+    lane.listed,
+    lane.catalogued,
+    lane.due,
+    lane.gate,
+    lane.rank,
+    lane.turn,
+    lane.woken_at,
+    lane.shape,
+    lane.groups,
+    lane.kind
   )
 end
 
@@ -44,10 +89,22 @@ end
 
 -- Opens the lane, and makes it if need be. `like` has its queue, tenant, task, priority, shape and groups.
 function lanes.make(id, like, kind)
-  local lane = records.get(lane_kind, id) or {
-    id = id, queue = like.queue, tenant = like.tenant, task = like.task, priority = like.priority,
-    shape = like.shape or nil, groups = like.groups or nil, kind = kind, waiting = 0, held = 0, scheduled = 0, running = 0,
-  }
+  local lane = records.get(lane_kind, id)
+    or {
+      id = id,
+      queue = like.queue,
+      tenant = like.tenant,
+      task = like.task,
+      priority = like.priority,
+      shape = like.shape or nil,
+      groups = like.groups or nil,
+      kind = kind,
+      waiting = 0,
+      held = 0,
+      scheduled = 0,
+      blocked = 0,
+      running = 0,
+    }
   records.put(lane_kind, id, lane)
   return lane
 end
@@ -71,7 +128,7 @@ function lanes.place_after(milliseconds)
 end
 
 function lanes.is_scheduled(lane, job)
-  return lane.due ~= nil and job.place >= lane.due
+  return lane.due ~= nil and job.place >= lane.due and job.place < lanes.NO_PLACE
 end
 
 local function set_head(lane, head, place)
@@ -79,13 +136,12 @@ local function set_head(lane, head, place)
   if lane.turn then require('lib.starvation').release(lane) end
   lane.head, lane.place, lane.turn = head, place, nil
   if lane.kind == 'broker' then return end
-  local lines = require('lib.lines')
   if not head then
-    lines.leave(lane)
-  elseif had_head then
-    lines.reorder(lane)
-  else
-    lines.enter(lane)
+    require('lib.lines').leave(lane)
+  elseif not had_head then
+    require('lib.lines').enter(lane)
+  elseif lane.rank then
+    require('lib.lines').reorder(lane)
   end
 end
 
@@ -102,7 +158,7 @@ end
 
 local function set_due(lane, place)
   lane.due = place
-  if place and place < lanes.NO_PLACE then
+  if place then
     require('lib.timers').set(lane.tenant, 'l' .. lane.id, place / 1000)
     require('lib.notices').wake(lane.queue)
   else
@@ -115,7 +171,7 @@ function lanes.mature(lane)
   if not lane.due or lane.due > lanes.horizon() then return end
   local key, horizon = lanes.key(lane), string.format('%d', lanes.horizon())
   local count = call('ZCOUNT', key, string.format('%d', lane.due), horizon)
-  set_due(lane, tonumber(call('ZRANGE', key, '(' .. horizon, '+inf', 'BYSCORE', 'LIMIT', '0', '1', 'WITHSCORES')[2]))
+  set_due(lane, tonumber(call('ZRANGE', key, '(' .. horizon, '(9e15', 'BYSCORE', 'LIMIT', '0', '1', 'WITHSCORES')[2]))
   tenants.count(lane, 'scheduled', -count)
   count_waiting(lane, count)
   if count > 0 and not lane.head then read_head(lane) end
@@ -124,6 +180,7 @@ end
 function lanes.add(lane, number, place)
   if lane.due then lanes.mature(lane) end
   call('ZADD', lanes.key(lane), string.format('%d', place), number)
+  if place == lanes.NO_PLACE then return tenants.count(lane, 'blocked', 1) end
   if place > store.sequence and place > lanes.horizon() then
     tenants.count(lane, 'scheduled', 1)
     if not lane.due or place < lane.due then set_due(lane, place) end
@@ -137,6 +194,7 @@ end
 
 function lanes.remove(lane, number, job)
   call('ZREM', lanes.key(lane), number)
+  if job.place == lanes.NO_PLACE then return tenants.count(lane, 'blocked', -1) end
   if lanes.is_scheduled(lane, job) then
     tenants.count(lane, 'scheduled', -1)
     if lane.scheduled == 0 then set_due(lane) end
@@ -157,7 +215,11 @@ end
 function lanes.remove_first(lane, count, following, place)
   call('ZREMRANGEBYRANK', lanes.key(lane), '0', string.format('%d', count - 1))
   count_waiting(lane, -count)
-  if lane.waiting > 0 then set_head(lane, following, place) else set_head(lane) end
+  if lane.waiting > 0 then
+    set_head(lane, following, place)
+  else
+    set_head(lane)
+  end
 end
 
 -- Indexes the lane under its oldest waiting job.
@@ -168,9 +230,35 @@ function lanes.list(lane)
   call('ZADD', prefix .. 'lanes:tenant:' .. lane.tenant, score, lane.id)
 end
 
+-- Where a tenant's lanes for a task start in the catalogues, which sort by queue, task and tenant.
+function lanes.catalogue_prefix(queue, task, tenant)
+  return queue .. '\0' .. task .. '\0' .. (tenant and redis.sha1hex(tenant):sub(1, 8) or '')
+end
+
+-- `catalogue:waiting` and `catalogue:scheduled` have the lanes with such jobs, for listing them.
+local function catalogue(lane)
+  local before, now =
+    lane.catalogued or 0, (lane.waiting + lane.blocked > 0 and 1 or 0) + (lane.scheduled > 0 and 2 or 0)
+  if before == now then return end
+  local member = lanes.catalogue_prefix(lane.queue, lane.task, lane.tenant)
+    .. lane.id:sub(1, lanes.DIGEST)
+    .. lane.id:sub(lanes.DIGEST + #lane.queue + 1)
+  local function update(name, was, is)
+    if is and not was then
+      call('ZADD', prefix .. name, '0', member)
+    elseif was and not is then
+      call('ZREM', prefix .. name, member)
+    end
+  end
+  update('catalogue:waiting', before % 2 == 1, now % 2 == 1)
+  update('catalogue:scheduled', before >= 2, now >= 2)
+  lane.catalogued = now
+end
+
 records.before_commit(function()
   for id in pairs(lane_kind.changed) do
     local lane = lane_kind.rows[id]
+    catalogue(lane)
     local place = lane.place or lanes.NO_PLACE
     if tenants.size(lane) == 0 then
       lane_kind.rows[id] = false

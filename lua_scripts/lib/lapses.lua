@@ -21,7 +21,6 @@ function lapses.sweep(most)
       redis.call('ZREM', INDEX, field)
       if at <= store.now then
         records.write(records.meta, field, false)
-        records.meta.packed[field] = false
         -- Such a record stands for a key of that name.
         if field:sub(1, 1) == '@' then redis.call('UNLINK', records.prefix .. field:sub(2)) end
       end
@@ -42,7 +41,6 @@ function lapses.put(field, at, payload)
   local before = records.read(records.meta, field)
   local packed = at > store.now and struct.pack('d', at) .. payload
   if packed or before then records.write(records.meta, field, packed) end
-  records.meta.packed[field] = packed
   if packed and at < store.NEVER and not (before and lapses_at(before) < store.NEVER) then
     redis.call('ZADD', INDEX, math.ceil(at), field)
     -- Whoever adds also clears up, since there may be no worker to do it.

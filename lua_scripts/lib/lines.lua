@@ -42,13 +42,9 @@ local function first_of(key)
   return call('ZRANGE', key, '0', '0')[1]:sub(PLACE_DIGITS + 1)
 end
 
-function lines.load_flow(queue, tenant)
-  return tenants.open_flow(queue.name, tenant)
-end
-
--- The id of the flow's first ready lane.
+-- The id of the first of a flow's several ready lanes.
 function lines.first_ready(queue, flow)
-  return flow.only or first_of(ready_key(queue.name, flow.member))
+  return first_of(ready_key(queue.name, flow.member))
 end
 
 -- Most flows have one ready lane, and those need no sorted set.
@@ -57,8 +53,10 @@ function lines.make_ready(lane)
   flow.lanes = flow.lanes + 1
   if flow.lanes == 1 then
     flow.only = lane.id
-    if flow.era ~= queue.era then flow.era, flow.clock, flow.mark, flow.turn = queue.era, 0, queue.wanted, 0 end
-    fair.join(queue, flow, lines.load_flow)
+    if flow.era ~= queue.era then
+      flow.era, flow.clock, flow.mark, flow.turn = queue.era, 0, queue.wanted, 0
+    end
+    fair.join(queue, flow, tenants.load_flow)
     queues.count_ready(queue, flow.tier, 1)
   else
     if flow.only then add(key, require('lib.lanes').open(flow.only)) end
@@ -109,11 +107,9 @@ end
 
 -- The lane's first job has changed.
 function lines.reorder(lane)
-  if lane.rank then
-    local key = lane.gate and parked_key(lane.gate, lane.tenant) or ready_key(lane.queue, lane.tenant)
-    remove(key, lane)
-    add(key, lane)
-  end
+  local key = lane.gate and parked_key(lane.gate, lane.tenant) or ready_key(lane.queue, lane.tenant)
+  remove(key, lane)
+  add(key, lane)
   if lane.gate then states.revisit(lane.gate) end
 end
 
@@ -123,13 +119,22 @@ end
 
 local function join_gate(lane, gate, step, others)
   local state, faced = states.open(gate.id), {}
-  for _, other in ipairs(others or faced) do faced[other.id] = true end
-  state.line = state.line or {
-    clock = 0, queues = {}, common = faced, visit_at = store.NEVER, timer = store.NEVER,
-    owner = (gate.group or gate.id:sub(1, 6) ~= 'limit:') and lane.tenant or '',
-  }
+  for _, other in ipairs(others or faced) do
+    faced[other.id] = true
+  end
+  state.line = state.line
+    or {
+      clock = 0,
+      queues = {},
+      common = faced,
+      visit_at = store.NEVER,
+      timer = store.NEVER,
+      owner = (gate.group or gate.id:sub(1, 6) ~= 'limit:') and lane.tenant or '',
+    }
   local line = state.line
-  for id in pairs(line.common) do line.common[id] = faced[id] end
+  for id in pairs(line.common) do
+    line.common[id] = faced[id]
+  end
   -- The clock creeps, so that equal steps keep their order of arrival.
   line.clock, line.queues[lane.queue] = line.clock + 1, (line.queues[lane.queue] or 0) + 1
   lane.gate = gate.id
@@ -155,7 +160,11 @@ end
 -- The lane has got its first waiting job.
 function lines.enter(lane)
   local paused = store.controls > 0 and require('lib.controls').covering('paused', lane.tenant, lane.queue, lane.task)
-  if paused then join_gate(lane, { id = paused }, 0) else lines.make_ready(lane) end
+  if paused then
+    join_gate(lane, { id = paused }, 0)
+  else
+    lines.make_ready(lane)
+  end
 end
 
 -- The tenant's terms have changed, so its old place in the gate's line no longer fits.
@@ -175,6 +184,7 @@ function lines.wake(lane, at, step)
   local line = states.open(id).line
   line.clock = rules.of(lane.queue).by_time and math.max(line.clock, at) or line.clock + step
   leave_gate(lane)
+  lane.woken_at = math.floor(store.now)
   if states.get(id).line then
     call('ZADD', line_key(id), 'XX', string.format('%d', position(line, lane, step)), lane.tenant)
   end

@@ -1,4 +1,4 @@
--- What follows each way in which an attempt can end, other than plain completion. The job has left its worker.
+-- What follows each way in which an attempt can end. The job has left its worker.
 local store, controls, tenants = require('lib.store'), require('lib.controls'), require('lib.tenants')
 local queues, states, lanes = require('lib.queues'), require('lib.gate_states'), require('lib.lanes')
 local jobs, finished, attempts = require('lib.jobs'), require('lib.finished'), require('lib.attempts')
@@ -9,6 +9,7 @@ local outcomes = {}
 local FREE_RETURNS, PAUSE_STEP, LONGEST_PAUSE = 3, 10, 1000
 -- After this many deaths, a job that was not alone in all of them runs alone.
 local SUSPECT_AFTER = 2
+local FAILING = { Failed = true, Unreadable = true, Died = true }
 
 local function pause_on_error(job, lane)
   local limits, id = queues.find(lane.queue).limits, controls.scope_id('', lane.queue, '')
@@ -19,47 +20,52 @@ local function pause_on_error(job, lane)
   end
 end
 
-function outcomes.Failed(number, job, lane)
-  pause_on_error(job, lane)
-  attempts.finish(number, job, lane, 'failed', 'FAILED')
+function outcomes.Completed(number, job, lane)
+  tenants.count_event(lane, 'outcome', 'completed')
+  attempts.finish(number, job, lane, 'COMPLETED')
 end
 
--- The job has failed, and Celery has yet to hear of it.
-local function fail_unreported(number, job, lane, verdict, detail)
+local function record_failure(number, job, lane, error)
   pause_on_error(job, lane)
   tenants.count_event(lane, 'outcome', 'failed')
   finished.add(job.id, number, lane, 'FAILED')
+  require('lib.usage')(lane, job.was_counted and 0 or 1, 1, 0)
+  if lane.kind ~= 'broker' then
+    local task = require('lib.policies').in_force(queues.find(lane.queue), lane.task)
+    require('lib.failures').keep(number, job, lane, error, not (task and task.forgets_failed))
+  end
   jobs.unindex(number, job, lane)
-  require('lib.endings').add(number, job, lane, verdict, detail)
 end
 
+function outcomes.Failed(number, job, lane, outcome)
+  record_failure(number, job, lane, { name = outcome.error, text = outcome.text, traceback = outcome.traceback })
+  jobs.erase(number, job)
+end
+
+-- Celery has yet to hear of this failure, so it becomes an ending.
 function outcomes.Unreadable(number, job, lane, outcome)
-  fail_unreported(number, job, lane, 'unreadable', outcome.error)
+  record_failure(number, job, lane, { name = 'DecodeError', text = outcome.error })
+  require('lib.endings').add(number, job, lane, 'unreadable', outcome.error)
 end
 
 function outcomes.Continued(number, job, lane, outcome)
   local record = finished.read(job.id)
   -- What was sent under the same id may have finished already.
-  local state = not (record and record.number > number) and (outcome.how == 'retried' and 'SCHEDULED_FOR_RETRY' or 'COMPLETED')
-  attempts.finish(number, job, lane, outcome.how, state)
+  local state = not (record and record.number > number)
+    and (outcome.how == 'retried' and 'SCHEDULED_FOR_RETRY' or 'COMPLETED')
+  tenants.count_event(lane, 'outcome', outcome.how)
+  attempts.finish(number, job, lane, state)
 end
 
 function outcomes.Cancelled(number, job, lane, outcome)
   jobs.unindex(number, job, lane)
-  require('lib.endings').cancel(number, job, lane, 'revoked', outcome and { outcome.terminated, outcome.signum or false })
-end
-
--- However the attempt ended, the task goes on in the retry that it sent. Running it again would double the task.
-function outcomes.hand_to_retry(number, job, lane, name, outcome)
-  local retry_number = job.extra.retry_job
-  local retry = jobs.find(retry_number)
-  if retry and retry.lane then
-    local place = retry.extra.after
-    jobs.note(retry_number, retry, 'after', nil)
-    lanes.move(lanes.open(retry.lane), retry_number, retry, place)
-  end
-  if name == 'Cancelled' then return outcomes.Cancelled(number, job, lane, outcome) end
-  outcomes.Continued(number, job, lane, { how = 'retried' })
+  require('lib.endings').cancel(
+    number,
+    job,
+    lane,
+    'revoked',
+    outcome and { outcome.terminated, outcome.signum or false }
+  )
 end
 
 local function put_back(number, job, lane)
@@ -101,6 +107,7 @@ function outcomes.Postponed(number, job, lane, outcome)
   end
   local state = states.open(held_id)
   state.hold = math.max(state.hold or 0, till)
+  jobs.note(number, job, 'postponed', (job.extra.postponed or 0) + 1)
   yields(number, job, lane)
   outcomes.Returned(number, job, lane)
 end
@@ -128,11 +135,38 @@ function outcomes.Died(number, job, lane, _, crowd)
   local deaths, was_alone = (job.extra.deaths or 0) + 1, crowd == 1 or job.extra.alone
   jobs.note(number, job, 'deaths', deaths)
   if not job.extra.revoked and deaths >= job.deliveries and (was_alone or job.deliveries == 1) then
-    return fail_unreported(number, job, lane, 'lost', deaths)
+    local text = "The task's process or worker died on all of its " .. deaths .. ' deliveries.'
+    record_failure(number, job, lane, { name = 'WorkerLostError', text = text })
+    return require('lib.endings').add(number, job, lane, 'lost', deaths)
   end
   if not was_alone then job.extra.shared = true end
   if job.extra.shared and deaths >= math.min(SUSPECT_AFTER, job.deliveries - 1) then job.extra.alone = true end
   outcomes.Returned(number, job, lane)
 end
 
-return outcomes
+local function follow(settlement, crowd)
+  local number, _, name, runtime, outcome = unpack(settlement)
+  local job = jobs.find(number)
+  job.was_counted = runtime
+  local lane = lanes.open(job.lane)
+  local retry = job.extra.retry_job and jobs.find(job.extra.retry_job)
+  if retry and retry.lane then
+    if not retry.extra.key then require('lib.keys').unblock(job.extra.retry_job, retry) end
+    -- However the attempt ended, the task goes on in its retry, and must not run again beside it.
+    -- A broker may not have got the retry's message, though.
+    if name ~= 'Cancelled' and lane.kind ~= 'broker' then
+      name, outcome = 'Continued', { how = 'retried' }
+    end
+  end
+  if job.extra.retry_job then job.extra.retry_job = nil end
+  outcomes[name](number, job, lane, outcome, crowd)
+end
+
+return function(settlements, crowd)
+  local has_failures = false
+  for _, settlement in ipairs(settlements) do
+    follow(settlement, crowd)
+    has_failures = has_failures or FAILING[settlement[3]]
+  end
+  if has_failures then require('lib.failures').make_room() end
+end

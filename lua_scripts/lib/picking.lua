@@ -1,8 +1,9 @@
 -- Filling a worker's free slots: the queue whose turn it is, its tenant whose turn it is, and that one's first lane.
 local records, store, rules = require('lib.records'), require('lib.store'), require('lib.rules')
 local queues, policies, fair = require('lib.queues'), require('lib.policies'), require('lib.fair')
-local admission, lines, lanes = require('lib.admission'), require('lib.lines'), require('lib.lanes')
-local jobs, turns, attempts = require('lib.jobs'), require('lib.turns'), require('lib.attempts')
+local tenants, states, admission = require('lib.tenants'), require('lib.gate_states'), require('lib.admission')
+local gates_of, lanes = require('lib.gates').of, require('lib.lanes')
+local jobs, attempts = require('lib.jobs'), require('lib.attempts')
 
 local NONE = {}
 -- These keep one call to a few milliseconds. A flow with many fruitless tries is passed over until the next call.
@@ -18,22 +19,34 @@ local picking = {}
 function picking.deliver(claim, number, job, lane, tier)
   local extra, message, index = job.extra, jobs.message(number), #claim.rows + 1
   local notes = extra ~= jobs.NO_EXTRA
-    and { stale = extra.stale, redelivered = extra.redelivered, alone = extra.alone, body = extra.body }
-  claim.rows[index] = { number, lane.queue, lane.tenant, tier, job.started, notes }
+    and {
+      stale = extra.stale,
+      redelivered = extra.redelivered,
+      alone = extra.alone,
+      body = extra.body,
+      renamed = extra.renamed and job.id,
+      postponed = extra.postponed,
+      preemptible = extra.preemptible,
+    }
+  local for_worker, for_limit = attempts.waits(job, lane.woken_at)
+  claim.rows[index] = { number, lane.queue, lane.tenant, tier, job.started, for_worker, for_limit, notes }
   claim.messages[index + 1], claim.bytes = message, claim.bytes + #message
 end
 
 -- Hands out the lane's first `count` jobs. `first` has their numbers, and that of the next one, with their places.
-local function hand_out(claim, lane, first, count, gates, tier, is_stale)
+-- With no `task`, which is its policy, the job is only to be filed again.
+local function hand_out(claim, lane, first, count, gates, tier, task)
+  local is_stale = not task
   local worker, group = claim.worker, claim.group
   if group then fair.start(group, queues.share(group, lane.queue), count) end
-  local slots = attempts.occupy(worker, lane, gates, count)
+  local holds = attempts.occupy(worker, lane, gates, count)
   lanes.remove_first(lane, count, first[2 * count + 1], tonumber(first[2 * count + 2]))
   for index = 1, count do
     local number, ticket = first[2 * index - 1], claim.ticket_prefix .. #claim.rows
     local job = jobs.find(number)
-    attempts.begin(worker, ticket, number, job, slots, group and group.id)
+    attempts.begin(worker, ticket, number, job, holds, group and group.id)
     if is_stale or job.extra.stale then jobs.note(number, job, 'stale', is_stale) end
+    if task and task.preemptible then require('lib.preemption').enlist(number, job, lane) end
     picking.deliver(claim, number, job, lane, tier)
     if lane.kind == 'alone' and not is_stale then require('lib.suspects').start(worker, ticket, lane.queue) end
   end
@@ -50,7 +63,9 @@ end
 -- Reads the lane's first jobs. Returns them, and how many of them can be admitted as one.
 local function read_first(lane, most)
   local first, fields = redis.call('ZRANGE', lanes.key(lane), '0', string.format('%d', most), 'WITHSCORES'), {}
-  for index = 1, most do fields[2 * index - 1], fields[2 * index] = 'j' .. first[2 * index - 1], 'm' .. first[2 * index - 1] end
+  for index = 1, most do
+    fields[2 * index - 1], fields[2 * index] = 'j' .. first[2 * index - 1], 'm' .. first[2 * index - 1]
+  end
   records.prefetch(records.work, fields)
   for index = 1, most do
     local extra = jobs.find(first[2 * index - 1]).extra
@@ -68,9 +83,11 @@ end
 
 local function try_gates(claim, queue, flow, lane, first, count)
   local job = jobs.find(lane.head)
-  local gates, terms = turns.gates(lane, job)
-  if terms.weight ~= flow.weight then fair.reweigh(queue, flow, terms.weight, rules.band(rules.of(queue.name), terms.weight)) end
-  local lined, shut, reason, wait = turns.gate_with_line(gates, lane), nil, nil, nil
+  local gates, terms, has_line, task = gates_of(lane, job)
+  if terms.weight ~= flow.weight then
+    fair.reweigh(queue, flow, terms.weight, rules.band(rules.of(queue.name), terms.weight))
+  end
+  local lined, shut, reason, wait = has_line and require('lib.turns').gate_with_line(gates, lane), nil, nil, nil
   for index = 1, #gates do
     local rate = gates[index].rate
     -- A smooth limit would take several starts for one costly one.
@@ -85,10 +102,10 @@ local function try_gates(claim, queue, flow, lane, first, count)
     put_off_too_costly(lane, lane.head, job, shut)
   elseif shut or lined then
     if shut then attempts.report_hold(lane, shut, reason, wait) end
-    turns.hold_back(lane, gates, shut or lined, reason, wait)
+    require('lib.turns').hold_back(lane, gates, shut or lined, reason, wait)
   else
-    hand_out(claim, lane, first, count, gates, terms.name)
-    turns.pass_on(lane, gates)
+    hand_out(claim, lane, first, count, gates, terms.name, task)
+    if has_line then require('lib.turns').pass_on(lane, gates) end
     claim.free = claim.free - count
     return true
   end
@@ -98,10 +115,12 @@ end
 local function try(claim, queue, flow, lane)
   local policy, in_force = claim.worker.policy, policies.in_force(queue, lane.task)
   local is_stale = in_force and lane.shape ~= in_force.shape
-  if not policies.entry(policy, 'task:' .. lane.task) or (is_stale and not policies.agrees(policy, queue, lane.task)) then
-    return lines.park_aside(lane, 'worker:' .. #queue.name .. ':' .. queue.name .. lane.task, lane.task)
+  if
+    not policies.entry(policy, 'task:' .. lane.task) or (is_stale and not policies.agrees(policy, queue, lane.task))
+  then
+    return require('lib.lines').park_aside(lane, 'worker:' .. #queue.name .. ':' .. queue.name .. lane.task, lane.task)
   elseif lane.kind == 'alone' and not is_stale and not require('lib.suspects').may_start(claim.worker) then
-    return lines.park_aside(lane, require('lib.suspects').gate_id(queue.name), '')
+    return require('lib.lines').park_aside(lane, require('lib.suspects').gate_id(queue.name), '')
   end
   local first, count = read_first(lane, is_stale and 1 or turn_length(claim, queue, flow, lane))
   local job = jobs.find(lane.head)
@@ -109,13 +128,14 @@ local function try(claim, queue, flow, lane)
     require('lib.endings').withdraw(lane.head, job, 'expired')
   elseif is_stale then
     -- The worker works out its new lane, which takes none of its slots.
-    hand_out(claim, lane, first, 1, NONE, flow.tier, true)
+    hand_out(claim, lane, first, 1, NONE, flow.tier)
   else
     return try_gates(claim, queue, flow, lane, first, count)
   end
 end
 
 local function wake_side(gate_id)
+  local lines = require('lib.lines')
   local lane_id, position = lines.first_parked(gate_id)
   local lane = lanes.open(lane_id)
   lines.wake(lane, position, 1000)
@@ -136,23 +156,28 @@ local function look_at_sides(claim, queue)
   end
 end
 
+-- Also returns a flow, if the slot is owed to that.
 local function next_queue(claim)
   local worker, group = claim.worker, claim.group
   if worker.isolation and worker.isolation.queue then return queues.open(worker.isolation.queue) end
+  while attempts.owed[1] do
+    local queue, flow = unpack(table.remove(attempts.owed))
+    if flow.in_line and queue.shares[worker.group] then return queue, flow end
+  end
   if not group then return worker.only and not claim.is_exhausted and queues.open(worker.only) end
   local share = group.size > 0 and fair.first(group, queues.share)
   return share and queues.open(share.member)
 end
 
-local function take_turn(claim, queue)
+local function take_turn(claim, queue, owed)
   local lane = queue.sides and look_at_sides(claim, queue)
   if not lane and claim.worker.isolation and claim.worker.isolation.queue then return end
-  local flow = lane and lane.flow or queue.size > 0 and fair.first(queue, lines.load_flow)
+  local flow = lane and lane.flow or owed or queue.size > 0 and fair.first(queue, tenants.load_flow)
   if not flow then
     claim.passed[#claim.passed + 1], claim.is_exhausted = queue, true
     return claim.group and fair.set_aside(claim.group, queues.share(claim.group, queue.name))
   end
-  if not try(claim, queue, flow, lane or lanes.open(lines.first_ready(queue, flow))) then
+  if not try(claim, queue, flow, lane or lanes.open(flow.only or require('lib.lines').first_ready(queue, flow))) then
     fair.charge_try(queue, flow)
     flow.tries = (flow.tries or 0) + 1
     if flow.tries >= MOST_TRIES then
@@ -171,7 +196,7 @@ function picking.fill(claim)
 
   claim.passed = {}
   while true do
-    local visits = turns.visit_due(VISITS_A_PICK, has_free_worker)
+    local visits = states.due[1] and require('lib.turns').visit_due(VISITS_A_PICK, has_free_worker) or 0
     if claim.free == 0 then return 'full' end
     local apart = worker.isolation and require('lib.suspects').wait(worker)
     if apart then return apart end
@@ -182,9 +207,9 @@ function picking.fill(claim)
       end
       claim.passed, claim.is_exhausted = {}, false
     end
-    local queue = next_queue(claim)
+    local queue, owed = next_queue(claim)
     if not queue and visits == 0 then return claim.has_more and 0 or 'empty' end
-    if queue then take_turn(claim, queue) end
+    if queue then take_turn(claim, queue, owed) end
     steps = steps + visits + 1
   end
 end

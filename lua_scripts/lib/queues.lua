@@ -17,17 +17,40 @@ local function decode_queue(packed, name)
   local clock, wanted, seen_at, picked_at, size, weight, turn, estimate, running, era = struct.unpack(QUEUE, packed)
   local ready, shares, policies, limits, sides = unpack_all(packed:sub(81))
   return {
-    name = name, key = records.prefix .. 'flows:' .. name, by_time = rules.of(name).by_time,
-    clock = clock, wanted = wanted, seen_at = seen_at, picked_at = picked_at, size = size, weight = weight,
-    turn = turn, estimate = estimate, running = running, era = era,
-    ready = ready, shares = shares, policies = policies, limits = limits, sides = sides,
+    name = name,
+    key = records.prefix .. 'flows:' .. name,
+    by_time = rules.of(name).by_time,
+    clock = clock,
+    wanted = wanted,
+    seen_at = seen_at,
+    picked_at = picked_at,
+    size = size,
+    weight = weight,
+    turn = turn,
+    estimate = estimate,
+    running = running,
+    era = era,
+    ready = ready,
+    shares = shares,
+    policies = policies,
+    limits = limits,
+    sides = sides,
   }
 end
 
 local function encode_queue(queue)
   return struct.pack(
-    QUEUE, queue.clock, queue.wanted, queue.seen_at, queue.picked_at, queue.size, queue.weight, queue.turn,
-    queue.estimate, queue.running, queue.era
+    QUEUE,
+    queue.clock,
+    queue.wanted,
+    queue.seen_at,
+    queue.picked_at,
+    queue.size,
+    queue.weight,
+    queue.turn,
+    queue.estimate,
+    queue.running,
+    queue.era
   ) .. pack(queue.ready, queue.shares, queue.policies, queue.limits, queue.sides)
 end
 
@@ -35,14 +58,31 @@ local function decode_group(packed, id)
   local clock, wanted, seen_at, picked_at, size, weight, turn, estimate = struct.unpack(LINE, packed)
   local by_time, peers = unpack_all(packed:sub(65))
   return {
-    id = id, key = records.prefix .. 'shares:' .. id, by_time = by_time, peers = peers, clock = clock, wanted = wanted,
-    seen_at = seen_at, picked_at = picked_at, size = size, weight = weight, turn = turn, estimate = estimate,
+    id = id,
+    key = records.prefix .. 'shares:' .. id,
+    by_time = by_time,
+    peers = peers,
+    clock = clock,
+    wanted = wanted,
+    seen_at = seen_at,
+    picked_at = picked_at,
+    size = size,
+    weight = weight,
+    turn = turn,
+    estimate = estimate,
   }
 end
 
 local function encode_group(group)
   return struct.pack(
-    LINE, group.clock, group.wanted, group.seen_at, group.picked_at, group.size, group.weight, group.turn,
+    LINE,
+    group.clock,
+    group.wanted,
+    group.seen_at,
+    group.picked_at,
+    group.size,
+    group.weight,
+    group.turn,
     group.estimate
   ) .. pack(group.by_time, group.peers)
 end
@@ -75,7 +115,8 @@ function queues.find_group(id)
 end
 
 function queues.open_group(id)
-  local group = records.get(group_kind, id) or decode_group(struct.pack(LINE, 0, 0, 0, 0, 0, 0, 0, 10) .. pack(true), id)
+  local group = records.get(group_kind, id)
+    or decode_group(struct.pack(LINE, 0, 0, 0, 0, 0, 0, 0, 10) .. pack(true), id)
   records.put(group_kind, id, group)
   return group
 end

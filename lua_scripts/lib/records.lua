@@ -8,12 +8,14 @@ local call = redis.call
 local CHUNK = 1000
 
 local prefix = KEYS[1]:sub(1, -#'meta' - 1)
-local meta = { key = KEYS[1], packed = {}, sets = {}, deletes = {} }
-local work = { key = prefix .. 'work', packed = {}, sets = {}, deletes = {} }
+local meta = { key = KEYS[1], packed = {}, written = {} }
+local work = { key = prefix .. 'work', packed = {}, written = {} }
 local kinds, hooks = {}, {}
 
 local function call_in_chunks(command, key, words)
-  for first = 1, #words, CHUNK do call(command, key, unpack(words, first, math.min(first + CHUNK - 1, #words))) end
+  for first = 1, #words, CHUNK do
+    call(command, key, unpack(words, first, math.min(first + CHUNK - 1, #words)))
+  end
 end
 
 -- Reads several fields in one command, for `read` and `get` to find.
@@ -33,15 +35,9 @@ local function read(hash, field)
   return value
 end
 
--- A value of false deletes the field. Deletes are done before writes.
+-- A value of false deletes the field.
 local function write(hash, field, value)
-  if value then
-    local sets = hash.sets
-    local size = #sets
-    sets[size + 1], sets[size + 2] = field, value
-  else
-    hash.deletes[#hash.deletes + 1] = field
-  end
+  hash.packed[field], hash.written[field] = value, value
 end
 
 -- A kind of record. Its fields in the hash are `tag` and then the record's id.
@@ -72,17 +68,27 @@ local function before_commit(hook)
 end
 
 local function flush(hash)
-  if hash.deletes[1] then call_in_chunks('HDEL', hash.key, hash.deletes) end
-  if hash.sets[1] then call_in_chunks('HSET', hash.key, hash.sets) end
+  local sets, size, deletes = {}, 0, {}
+  for field, value in pairs(hash.written) do
+    if value then
+      sets[size + 1], sets[size + 2], size = field, value, size + 2
+    else
+      deletes[#deletes + 1] = field
+    end
+  end
+  if deletes[1] then call_in_chunks('HDEL', hash.key, deletes) end
+  if size > 0 then call_in_chunks('HSET', hash.key, sets) end
 end
 
 local function commit()
-  while hooks[1] do table.remove(hooks)() end
+  while hooks[1] do
+    table.remove(hooks)()
+  end
   for index = 1, #kinds do
     local kind = kinds[index]
     for id in pairs(kind.changed) do
       local row = kind.rows[id]
-      write(kind.hash, kind.tag .. id, row and kind.encode(row))
+      kind.hash.written[kind.tag .. id] = row and kind.encode(row)
     end
   end
   flush(meta)
@@ -90,6 +96,16 @@ local function commit()
 end
 
 return {
-  prefix = prefix, meta = meta, work = work, call_in_chunks = call_in_chunks, prefetch = prefetch, read = read,
-  write = write, new_kind = new_kind, get = get, put = put, before_commit = before_commit, commit = commit,
+  prefix = prefix,
+  meta = meta,
+  work = work,
+  call_in_chunks = call_in_chunks,
+  prefetch = prefetch,
+  read = read,
+  write = write,
+  new_kind = new_kind,
+  get = get,
+  put = put,
+  before_commit = before_commit,
+  commit = commit,
 }

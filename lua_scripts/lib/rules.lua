@@ -10,15 +10,22 @@ local by_text, by_queue = {}, {}
 local function decode(text)
   local found = by_text[text]
   if not found then
-    local scheduling, default_tier, has_resolver, status_ttl, status_max, tiers = unpack(cmsgpack.unpack(text))
+    local _, scheduling, default_tier, has_resolver, preempt_after, retention, tiers = unpack(cmsgpack.unpack(text))
     found = {
-      by_time = scheduling == 'weighted-fair-queue', strict = scheduling == 'strict-priority', tiers = tiers,
-      default_tier = default_tier, has_resolver = has_resolver, status_ttl = status_ttl, status_max = status_max,
+      by_time = scheduling == 'weighted-fair-queue',
+      strict = scheduling == 'strict-priority',
+      tiers = tiers,
+      default_tier = default_tier,
+      has_resolver = has_resolver,
+      preempt_after = preempt_after,
+      retention = retention,
     }
     by_text[text] = found
   end
   return found
 end
+
+rules.decode = decode
 
 -- With no queue, the caller's.
 function rules.of(queue)
@@ -29,6 +36,24 @@ function rules.of(queue)
     by_queue[queue] = found
   end
   return found
+end
+
+local retention
+
+-- How much is kept of the past. It is the same for all queues, so the most that any live worker asks for holds.
+function rules.retention()
+  if not retention then
+    local packed = records.read(records.meta, 'retention') or rules.of(nil).retention
+    local status_ttl, status_max, failed_ttl, failed_bytes, usage_ttl = unpack(cmsgpack.unpack(packed))
+    retention = {
+      status_ttl = status_ttl,
+      status_max = status_max,
+      failed_ttl = failed_ttl,
+      failed_bytes = failed_bytes,
+      usage_ttl = usage_ttl,
+    }
+  end
+  return retention
 end
 
 local function tier_named(in_force, name)
@@ -55,7 +80,9 @@ function rules.terms(in_force, tenant)
   if not (set and set.overrides) then return tier end
 
   local terms = {}
-  for field, value in pairs(tier) do terms[field] = value end
+  for field, value in pairs(tier) do
+    terms[field] = value
+  end
   for field, override in pairs(set.overrides) do
     if override.till > store.now then
       terms[field], terms.changes_at = override.value, math.min(terms.changes_at or store.NEVER, override.till)

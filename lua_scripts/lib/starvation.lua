@@ -43,7 +43,9 @@ end
 local function part_of(gate)
   if gate.cap then return 1 / gate.cap end
   local least = gate.rate.burst or store.NEVER
-  for _, window in ipairs(gate.rate.windows) do least = min(least, window[1]) end
+  for _, window in ipairs(gate.rate.windows) do
+    least = min(least, window[1])
+  end
   return min(gate.cost / least, 1)
 end
 
@@ -54,7 +56,7 @@ function starvation.lose_turn(lane, gates, wait)
   for _, gate in ipairs(gates) do
     local kept = states.get(gate.id).kept
     if kept and kept.till > now and kept.since <= turn.since then return end
-    if gate.cap or (gate.rate and gate.cost > 0) then scarce[#scarce + 1] = gate end
+    if gate.is_scarce then scarce[#scarce + 1] = gate end
   end
 
   local from = now
@@ -67,10 +69,18 @@ function starvation.lose_turn(lane, gates, wait)
   local due = max(from, wait < store.NEVER and now + wait or 0)
   for _, gate in ipairs(scarce) do
     local till = due + turn.patience
-    turn.claims[gate.id], states.open(gate.id).kept = true, {
-      lane = lane.id, since = turn.since, cost = gate.cost, part = part_of(gate), from = from, due = due,
-      patience = turn.patience, till = till, lapses_at = till + REST * (till - from),
-    }
+    turn.claims[gate.id], states.open(gate.id).kept =
+      true, {
+        lane = lane.id,
+        since = turn.since,
+        cost = gate.cost,
+        part = part_of(gate),
+        from = from,
+        due = due,
+        patience = turn.patience,
+        till = till,
+        lapses_at = till + REST * (till - from),
+      }
   end
 end
 

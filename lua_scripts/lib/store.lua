@@ -4,12 +4,12 @@
 --   sequence    the last job number; numbers follow the clock, so none is used twice even after a failover
 --   live_until  when the last lease runs out
 --   next_timer  no timer is due before this
---   controls    how many pauses, drains and changed limits there are
+--   controls    how many pauses, drains and changed limits there are, and `drains` how many of those are drains
 --   endings     how many jobs are owed a result
 --   finished    how many tasks have ever finished, and `forgotten` how many of their records were dropped
 local records = require('lib.records')
 
-local FORMAT, LAYOUT, NEVER = '2', 'dddddddd', 1e15
+local FORMAT, LAYOUT, NEVER = '2', 'ddddddddd', 1e15
 
 local meta = records.meta
 if meta.packed.store == nil then records.prefetch(meta, { 'format', 'store', 'offset', 'stopped_at' }) end
@@ -17,35 +17,54 @@ local stored = meta.packed
 
 if stored.format and stored.format ~= FORMAT then
   error({
-    err = 'TENANCYFORMAT The store has format ' .. stored.format .. ', and this release knows only format ' .. FORMAT
+    err = 'TENANCYFORMAT The store has format '
+      .. stored.format
+      .. ', and this release knows only format '
+      .. FORMAT
       .. '. Upgrade celery-tenancy in this process.',
   })
 end
 
-local last, sequence, live_until, next_timer, controls, endings, finished, forgotten = 0, 0, 0, NEVER, 0, 0, 0, 0
+local last, sequence, drains, live_until, next_timer, controls, endings, finished, forgotten =
+  0, 0, 0, 0, NEVER, 0, 0, 0, 0
 if stored.store then
-  last, sequence, live_until, next_timer, controls, endings, finished, forgotten = struct.unpack(LAYOUT, stored.store)
+  last, sequence, drains, live_until, next_timer, controls, endings, finished, forgotten =
+    struct.unpack(LAYOUT, stored.store)
 end
 
-local offset, now = stored.offset and tonumber(stored.offset) or 0, stored.stopped_at and tonumber(stored.stopped_at)
-if not now then
-  local time = redis.call('TIME')
-  now = time[1] * 1000 + time[2] / 1000
-end
-now = now + offset
-
+local now = require('lib.clock')(stored.offset, stored.stopped_at)
 local store = {
-  now = now < last and last or now, sequence = sequence, live_until = live_until, next_timer = next_timer,
-  controls = controls, endings = endings, finished = finished, forgotten = forgotten, NEVER = NEVER,
+  now = now < last and last or now,
+  sequence = sequence,
+  drains = drains,
+  live_until = live_until,
+  next_timer = next_timer,
+  controls = controls,
+  endings = endings,
+  finished = finished,
+  forgotten = forgotten,
+  NEVER = NEVER,
 }
 
 records.before_commit(function()
   if not stored.format then records.write(meta, 'format', FORMAT) end
-  if now < last then records.write(meta, 'offset', offset + last - now) end
-  records.write(meta, 'store', struct.pack(
-    LAYOUT, store.now, store.sequence, store.live_until, store.next_timer, store.controls, store.endings,
-    store.finished, store.forgotten
-  ))
+  if now < last then records.write(meta, 'offset', (stored.offset or 0) + last - now) end
+  records.write(
+    meta,
+    'store',
+    struct.pack(
+      LAYOUT,
+      store.now,
+      store.sequence,
+      store.drains,
+      store.live_until,
+      store.next_timer,
+      store.controls,
+      store.endings,
+      store.finished,
+      store.forgotten
+    )
+  )
 end)
 
 return store

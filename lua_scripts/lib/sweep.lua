@@ -36,7 +36,8 @@ local function sweep_tenant(tenant)
   if tenant.set then require('lib.terms').prune(tenant) end
   if names[1] or tenant.set then return again end
   local has_tier = tenant.resolved and tenant.resolved ~= rules.of(nil).default_tier
-  local kept_till = math.max(tenant.hold_until, has_tier and math.max(tenant.used_at, tenant.resolved_at) + TIER_MEMORY or 0)
+  local kept_till =
+    math.max(tenant.hold_until, has_tier and math.max(tenant.used_at, tenant.resolved_at) + TIER_MEMORY or 0)
   if kept_till > store.now then return kept_till - store.now + 1 end
   call('ZREM', prefix .. 'busiest', tenant.id)
   records.put(tenants.kind, tenant.id, false)
@@ -51,6 +52,7 @@ function sweep.run(most)
     if again then tenants.linger(id, again) end
   end
   local has_more = require('lib.finished').trim(4 * most)
+  has_more = require('lib.failures').trim(most) or has_more
   return require('lib.lapses').sweep(2 * most) == 2 * most or #due == most or has_more
 end
 

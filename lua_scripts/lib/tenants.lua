@@ -12,37 +12,97 @@ local pack, unpack_all, prefix = cmsgpack.pack, cmsgpack.unpack, records.prefix
 local NO_QUEUES, USAGE_MEMORY, LINGER = '\144', 60000, 60000
 local tenants = {}
 
+-- `lib.append` knows the first values of a tenant, a flow and a lane.
 local function decode_tenant(packed, id)
-  local waiting, held, scheduled, running, listed, used, used_at, hold_until, resolved_at, asked_at, queues,
-    resolved, set = unpack_all(packed)
+  local waiting, listed, scheduled, blocked, running, held, used, used_at, hold_until, resolved_at, asked_at, queues,
+    resolved, set =
+    unpack_all(packed)
   return {
-    id = id, waiting = waiting, held = held, scheduled = scheduled, running = running, listed = listed, used = used,
-    used_at = used_at, hold_until = hold_until, resolved_at = resolved_at, queues = queues, resolved = resolved,
-    asked_at = asked_at, set = set,
+    id = id,
+    waiting = waiting,
+    listed = listed,
+    scheduled = scheduled,
+    blocked = blocked,
+    running = running,
+    held = held,
+    used = used,
+    used_at = used_at,
+    hold_until = hold_until,
+    resolved_at = resolved_at,
+    asked_at = asked_at,
+    queues = queues,
+    resolved = resolved,
+    set = set,
   }
 end
 
 local function encode_tenant(tenant)
   return pack(
-    tenant.waiting, tenant.held, tenant.scheduled, tenant.running, tenant.listed, tenant.used, tenant.used_at,
-    tenant.hold_until, tenant.resolved_at, tenant.asked_at, tenant.queues, tenant.resolved, tenant.set
+    tenant.waiting,
+    tenant.listed,
+    tenant.scheduled,
+    tenant.blocked,
+    tenant.running,
+    tenant.held,
+    tenant.used,
+    tenant.used_at,
+    tenant.hold_until,
+    tenant.resolved_at,
+    tenant.asked_at,
+    tenant.queues,
+    tenant.resolved,
+    tenant.set
   )
 end
 
 local function decode_flow(packed, id)
-  local waiting, held, scheduled, running, lanes, clock, mark, turn, weight, band, era, tier, only, estimate =
+  local waiting, tier, token, max_backlog, held, scheduled, blocked, running, lanes, clock, mark, turn, weight, band,
+    era, only, estimate, asked_at =
     unpack_all(packed)
   return {
-    member = id:sub(id:find('\0', 1, true) + 1), waiting = waiting, held = held, scheduled = scheduled,
-    running = running, lanes = lanes, clock = clock, mark = mark, turn = turn, weight = weight, band = band, era = era,
-    tier = tier, only = only, estimate = estimate, in_line = lanes > 0,
+    member = id:sub(id:find('\0', 1, true) + 1),
+    waiting = waiting,
+    tier = tier,
+    token = token,
+    max_backlog = max_backlog,
+    held = held,
+    scheduled = scheduled,
+    blocked = blocked,
+    running = running,
+    lanes = lanes,
+    clock = clock,
+    mark = mark,
+    turn = turn,
+    weight = weight,
+    band = band,
+    era = era,
+    only = only,
+    estimate = estimate,
+    asked_at = asked_at,
+    in_line = lanes > 0,
   }
 end
 
 local function encode_flow(flow)
   return pack(
-    flow.waiting, flow.held, flow.scheduled, flow.running, flow.lanes, flow.clock, flow.mark, flow.turn, flow.weight,
-    flow.band, flow.era, flow.tier, flow.only, flow.estimate
+    flow.waiting,
+    flow.tier,
+    flow.token,
+    flow.max_backlog,
+    flow.held,
+    flow.scheduled,
+    flow.blocked,
+    flow.running,
+    flow.lanes,
+    flow.clock,
+    flow.mark,
+    flow.turn,
+    flow.weight,
+    flow.band,
+    flow.era,
+    flow.only,
+    flow.estimate,
+    flow.asked_at
   )
 end
 
@@ -54,7 +114,7 @@ tenants.kind, tenants.flow_kind = tenant_kind, flow_kind
 function tenants.find(id)
   local tenant = records.get(tenant_kind, id)
   if not tenant then
-    tenant = decode_tenant(pack(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NO_QUEUES), id)
+    tenant = decode_tenant(pack(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, NO_QUEUES), id)
     tenant_kind.rows[id] = tenant
   end
   return tenant
@@ -74,15 +134,22 @@ function tenants.open_flow(queue_name, id)
     local band, era = rules.band(in_force, terms.weight), require('lib.queues').open(queue_name).era
     names[#names + 1] = queue_name
     tenant.queues = pack(names)
-    flow = decode_flow(pack(0, 0, 0, 0, 0, 0, 0, 0, terms.weight, band, era, terms.name), flow_id)
+    flow = decode_flow(pack(0, terms.name, nil, nil, 0, 0, 0, 0, 0, 0, 0, 0, terms.weight, band, era), flow_id)
   end
   records.put(flow_kind, flow_id, flow)
   return flow
 end
 
+-- For `lib.fair`.
+function tenants.load_flow(queue, id)
+  return tenants.open_flow(queue.name, id)
+end
+
 -- The lane's flow and tenant, marked as changed.
 function tenants.of(lane)
-  if not lane.flow then lane.flow, lane.owner = tenants.open_flow(lane.queue, lane.tenant), tenants.open(lane.tenant) end
+  if not lane.flow then
+    lane.flow, lane.owner = tenants.open_flow(lane.queue, lane.tenant), tenants.open(lane.tenant)
+  end
   return lane.flow, lane.owner
 end
 
@@ -100,7 +167,8 @@ function tenants.count_tier(queue_name, tier, state, change)
   counts[field] = (counts[field] or 0) + change
 end
 
--- `state` is 'waiting', 'held' (a part of those), 'scheduled' or 'running'. `lib.fair` keeps a flow's `running`.
+-- `state` is 'waiting', 'held' (a part of those), 'scheduled', 'blocked' or 'running'.
+-- `lib.fair` keeps a flow's `running`.
 function tenants.count(lane, state, change)
   local flow, tenant = tenants.of(lane)
   if state ~= 'running' then
@@ -113,13 +181,13 @@ function tenants.count(lane, state, change)
 end
 
 -- `kind` is 'outcome' or 'limit'.
-function tenants.count_event(lane, kind, label)
+function tenants.count_event(lane, kind, label, times)
   local field, counters = kind .. '\0' .. label .. '\0' .. tenants.of(lane).tier .. '\0' .. lane.queue, totals.counters
-  counters[field] = (counters[field] or 0) + 1
+  counters[field] = (counters[field] or 0) + (times or 1)
 end
 
 function tenants.size(counts)
-  return counts.waiting + counts.scheduled + counts.running
+  return counts.waiting + counts.scheduled + counts.blocked + counts.running
 end
 
 -- Its empty flows, and then its record, are dropped after a while. Until then they keep its debts and its tier.
@@ -134,7 +202,11 @@ records.before_commit(function()
     local size = tenant and id ~= '' and tenants.size(tenant) + (tenant.set and 0.5 or 0)
     if size and math.abs(size - tenant.listed) * 8 > tenant.listed then
       tenant.listed = size
-      if size > 0 then redis.call('ZADD', prefix .. 'busiest', -size, id) else redis.call('ZREM', prefix .. 'busiest', id) end
+      if size > 0 then
+        redis.call('ZADD', prefix .. 'busiest', -size, id)
+      else
+        redis.call('ZREM', prefix .. 'busiest', id)
+      end
     end
   end
   for name, changes in pairs(totals) do

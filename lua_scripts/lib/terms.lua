@@ -6,7 +6,7 @@ local states, notices = require('lib.gate_states'), require('lib.notices')
 local terms = {}
 
 local function move_flow(queue, flow, tier)
-  for _, state in ipairs({ 'waiting', 'held', 'scheduled', 'running' }) do
+  for _, state in ipairs({ 'waiting', 'held', 'scheduled', 'blocked', 'running' }) do
     tenants.count_tier(queue.name, flow.tier, state, -flow[state])
     tenants.count_tier(queue.name, tier, state, flow[state])
   end
@@ -22,6 +22,7 @@ function terms.apply(id)
   for _, name in ipairs(cmsgpack.unpack(tenant.queues)) do
     local queue, flow, in_force = queues.open(name), tenants.open_flow(name, id), rules.of(name)
     local current = rules.terms(in_force, tenant)
+    flow.token = nil
     if flow.tier ~= current.name then move_flow(queue, flow, current.name) end
     fair.reweigh(queue, flow, current.weight, rules.band(in_force, current.weight))
     if flow.waiting > 0 then notices.wake(name) end

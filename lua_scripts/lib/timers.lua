@@ -42,7 +42,9 @@ end
 function timers.take(most)
   local due = {}
   local owners = call('ZRANGE', OWNERS, '-inf', string.format('%d', store.now), 'BYSCORE', 'LIMIT', '0', most)
-  for _, owner in ipairs(owners) do timers.take_own(owner, math.floor(most / #owners), due) end
+  for _, owner in ipairs(owners) do
+    timers.take_own(owner, math.floor(most / #owners), due)
+  end
   store.next_timer = first_score(OWNERS)
   return due
 end

@@ -7,29 +7,13 @@
 -- lane.turn has `passes`, the gates whose lines its first job has been through, and what `lib.starvation` notes.
 local store, rules, tenants = require('lib.store'), require('lib.rules'), require('lib.tenants')
 local queues, states, admission = require('lib.queues'), require('lib.gate_states'), require('lib.admission')
-local lines, lanes, jobs, gates_of = require('lib.lines'), require('lib.lanes'), require('lib.jobs'), require('lib.gates').of
+local lines, lanes, jobs, gates_of =
+  require('lib.lines'), require('lib.lanes'), require('lib.jobs'), require('lib.gates').of
 
 local NEVER, NONE = store.NEVER, {}
 -- How long an open gate waits for a worker to come for the lane that it woke.
 local HANDOVER = 20
 local turns = {}
-
-local function is_scarce(gate)
-  return gate.cap or (gate.rate and gate.cost > 0)
-end
-
--- The gates of one of the lane's jobs, with the room that they keep for others. Also returns the tenant's terms.
-function turns.gates(lane, job)
-  local gates, terms = gates_of(lane, job)
-  for index = 1, #gates do
-    local gate = gates[index]
-    if is_scarce(gate) and states.get(gate.id).kept then
-      local kept = require('lib.starvation').kept_at(gate.id)
-      if kept and kept.lane == lane.id then gate.is_kept_for_us = true else gate.kept = kept end
-    end
-  end
-  return gates, terms
-end
 
 -- In microseconds. A rate is shared by cost over weight, and a cap by worker time over weight.
 local function step_at(gate, lane)
@@ -47,7 +31,7 @@ end
 function turns.gate_with_line(gates, lane)
   for index = 1, #gates do
     local gate = gates[index]
-    if is_scarce(gate) and states.get(gate.id).line and not gate.is_kept_for_us then
+    if gate.is_scarce and states.get(gate.id).line and not gate.is_kept_for_us then
       if not (lane.turn and lane.turn.passes[gate.id]) then return gate end
     end
   end
@@ -73,7 +57,11 @@ function turns.hold_back(lane, gates, gate, reason, wait)
   if not line.turn or line.visit_at == NEVER then
     -- With others in the line, this lane may not be its first.
     local is_alone = line.queues[lane.queue] == 1 and not next(line.queues, next(line.queues))
-    if reason and is_alone then states.revisit(gate.id, opens_at(gate, wait)) else states.revisit(gate.id) end
+    if reason and is_alone then
+      states.revisit(gate.id, opens_at(gate, wait))
+    else
+      states.revisit(gate.id)
+    end
   end
 end
 
@@ -81,7 +69,7 @@ end
 function turns.pass_on(lane, gates)
   for index = 1, #gates do
     local gate = gates[index]
-    if is_scarce(gate) and states.get(gate.id).line then
+    if gate.is_scarce and states.get(gate.id).line then
       if lane.head and not lane.gate then lines.park(lane, gate, step_at(gate, lane), gates) end
       states.revisit(gate.id)
     end
@@ -106,8 +94,10 @@ end
 local function visit(id, line, has_free_worker)
   local lane, position = next_at(id)
   local gate, reason, wait = { id = id }, nil, nil
-  for _, candidate in ipairs((turns.gates(lane, jobs.find(lane.head)))) do
-    if candidate.id == id then gate, reason, wait = candidate, admission.refusal(candidate, 1) end
+  for _, candidate in ipairs((gates_of(lane, jobs.find(lane.head)))) do
+    if candidate.id == id then
+      gate, reason, wait = candidate, admission.refusal(candidate, 1)
+    end
   end
   line.turn = nil
   if reason and wait ~= admission.IMPOSSIBLE then
@@ -118,7 +108,7 @@ local function visit(id, line, has_free_worker)
   lanes.open(lane.id).turn = lane.turn or { passes = {} }
   lane.turn.passes[id] = true
   lines.wake(lane, position, step_at(gate, lane))
-  if is_scarce(gate) and has_free_worker and not is_wanted_elsewhere(line, lane.queue, has_free_worker) then
+  if gate.is_scarce and has_free_worker and not is_wanted_elsewhere(line, lane.queue, has_free_worker) then
     line.turn = lane.id
     states.revisit(id, store.now + HANDOVER)
   else
@@ -136,7 +126,11 @@ function turns.visit_due(most, has_free_worker)
     visited = visited + 1
     local line = states.get(due[visited]).line
     if line and line.visit_at <= store.now then
-      if line.is_side then line.visit_at = NEVER else visit(due[visited], line, has_free_worker) end
+      if line.is_side then
+        line.visit_at = NEVER
+      else
+        visit(due[visited], line, has_free_worker)
+      end
       count = count + 1
     end
   end

@@ -5,6 +5,7 @@
 --   after  the state with this cost charged, if it fits
 -- `slack` lengthens the window to cover the time between a claim and the task's start.
 local min, max = math.min, math.max
+local DAY, MOST_MONTHS = 86400000, 1200
 local algorithms = {}
 
 -- State: (total already expired, when the newest entry opened), then (expiry, running total) entries.
@@ -12,7 +13,9 @@ local algorithms = {}
 function algorithms.sliding(now, state, limit, period, cost, slack)
   local ENTRY = 16
   local size, first, expired, opened = #state, ENTRY + 1, 0, 0
-  if size > 0 then expired, opened = struct.unpack('dd', state) end
+  if size > 0 then
+    expired, opened = struct.unpack('dd', state)
+  end
   while first < size do
     local expiry, spent = struct.unpack('dd', state, first)
     if expiry > now then break end
@@ -39,17 +42,62 @@ function algorithms.sliding(now, state, limit, period, cost, slack)
     opened = now
   end
   expiry = max(expiry, newest)
-  return 0, left, expiry,
+  return 0,
+    left,
+    expiry,
     struct.pack('dd', expired, opened) .. state:sub(first, size) .. struct.pack('dd', expiry, spent + cost)
 end
 
--- State: (end of the window, total). Windows are multiples of the period since the epoch.
+-- The start of the month after the one that has this time, in UTC.
+local function next_month(time)
+  -- Counted in years that start in March, so that a leap day comes last.
+  local days = math.floor(time / DAY) + 719468
+  local of_era = days % 146097
+  local year =
+    math.floor((of_era - math.floor(of_era / 1460) + math.floor(of_era / 36524) - math.floor(of_era / 146096)) / 365)
+  local of_year = of_era - (365 * year + math.floor(year / 4) - math.floor(year / 100))
+  local month = math.floor((5 * of_year + 2) / 153)
+  local is_leap = (year + 1) % 4 == 0 and ((year + 1) % 100 ~= 0 or year == 399)
+  local following = month < 11 and math.floor((153 * (month + 1) + 2) / 5) or is_leap and 366 or 365
+  return (days - 719468 - of_year + following) * DAY
+end
+
+-- The end of the window that comes `count` after the one that has this time. A period of false is a month.
+local function window_end(time, period, count)
+  if period then return (math.floor(time / period) + 1 + count) * period end
+  for _ = 0, min(count, MOST_MONTHS) do
+    time = next_month(time)
+  end
+  return time
+end
+
+-- Returns the window's end, what it has used, and what later windows owe.
+function algorithms.read_fixed(now, state, limit, period)
+  if #state == 0 then return window_end(now, period, 0), 0, 0 end
+  local ends, used = struct.unpack('dd', state)
+  local debt = #state > 16 and struct.unpack('d', state, 17) or 0
+  if ends > now then return ends, used, debt end
+  debt = max(debt - limit * math.floor((now - ends) / (period or 31 * DAY)), 0)
+  return window_end(now, period, 0), min(debt, limit), max(debt - limit, 0)
+end
+
+-- When all of the debt has been paid.
+function algorithms.fixed_ends(now, limit, period, debt)
+  return window_end(now, period, math.ceil(debt / limit))
+end
+
+-- State: (end of the window, total, debt). Windows are multiples of the period since the epoch.
 function algorithms.fixed(now, state, limit, period, cost)
-  local ends, used = 0, 0
-  if #state > 0 then ends, used = struct.unpack('dd', state) end
-  if ends <= now then ends, used = (math.floor(now / period) + 1) * period, 0 end
-  if used + cost > limit * (1 + 1e-12) then return ends - now, limit - used, ends end
+  local ends, used, debt = algorithms.read_fixed(now, state, limit, period)
+  if used + cost > limit * (1 + 1e-12) or debt > 0 then
+    local opens = window_end(now, period, max(math.ceil((debt + cost) / limit - 1e-12) - 1, 0))
+    return opens - now, debt > 0 and 0 or limit - used, algorithms.fixed_ends(now, limit, period, debt)
+  end
   return 0, limit - used, ends, struct.pack('dd', ends, used + cost)
+end
+
+function algorithms.month(now, state, limit, _, cost)
+  return algorithms.fixed(now, state, limit, false, cost)
 end
 
 -- State: (level, when). The level drains at the current rate, so a changed rate applies at once.

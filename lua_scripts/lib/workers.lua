@@ -12,14 +12,27 @@ local workers = {}
 local function decode(packed, id)
   local serial, running, lease, policy, group, only, asleep, isolation = cmsgpack.unpack(packed)
   return {
-    id = id, serial = serial, running = running, lease = lease, policy = policy, group = group, only = only,
-    asleep = asleep, isolation = isolation,
+    id = id,
+    serial = serial,
+    running = running,
+    lease = lease,
+    policy = policy,
+    group = group,
+    only = only,
+    asleep = asleep,
+    isolation = isolation,
   }
 end
 
 local function encode(worker)
   return cmsgpack.pack(
-    worker.serial, worker.running, worker.lease, worker.policy, worker.group, worker.only, worker.asleep,
+    worker.serial,
+    worker.running,
+    worker.lease,
+    worker.policy,
+    worker.group,
+    worker.only,
+    worker.asleep,
     worker.isolation
   )
 end

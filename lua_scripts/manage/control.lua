@@ -10,7 +10,9 @@ local id, group, fields = unpack(cmsgpack.unpack(ARGV[1]))
 if group then id = states.limit_id(id, group) end
 local set = controls.get(id) or {}
 
-for field, value in pairs(fields) do set[field] = value or nil end
+for field, value in pairs(fields) do
+  set[field] = value or nil
+end
 controls.put(id, set)
 states.revisit(id)
 require('lib.terms').announce_change()

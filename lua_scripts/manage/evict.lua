@@ -18,10 +18,17 @@ local function evict(number, job, lane)
   local in_broker = lane.kind == 'broker'
   if how == 'cancel' then
     endings.withdraw(number, job, 'revoked')
-  elseif how == 'release' and not in_broker or how == 'forget' and in_broker and (job.extra.back_at or job.place / 1000) < store.now - OVERDUE then
+  elseif
+    how == 'release' and not in_broker
+    or how == 'forget' and in_broker and (job.extra.back_at or job.place / 1000) < store.now - OVERDUE
+  then
     lanes.remove(lanes.open(lane.id), number, job)
     jobs.unindex(number, job, lane)
-    if in_broker then jobs.erase(number, job) else endings.add(number, job, lane, 'released') end
+    if in_broker then
+      jobs.erase(number, job)
+    else
+      endings.add(number, job, lane, 'released')
+    end
   else
     return 0
   end
@@ -31,12 +38,14 @@ end
 while emptied < #ids and budget > 0 do
   local lane, before, page = lanes.find(ids[emptied + 1]), taken, {}
   if covers(scope, lane) and how == 'count' then
-    taken = taken + lane.waiting + lane.scheduled
+    taken = taken + lane.waiting + lane.scheduled + lane.blocked
   elseif covers(scope, lane) then
     page = redis.call('ZRANGE', lanes.key(lane), '0', budget - 1)
   end
   -- From the back, so that the lane's first job changes only once.
-  for index = #page, 1, -1 do taken = taken + evict(page[index], jobs.find(page[index]), lane) end
+  for index = #page, 1, -1 do
+    taken = taken + evict(page[index], jobs.find(page[index]), lane)
+  end
   if #page < budget or taken == before then emptied = emptied + 1 end
   budget = budget - #page - (page[1] and 1 or 0)
 end

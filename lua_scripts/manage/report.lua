@@ -40,10 +40,21 @@ local function tenant_row(id)
   local lane = tenant.waiting > 0 and oldest_lane('lanes:tenant:' .. id)
   local terms = rules.terms(rules.of(cmsgpack.unpack(tenant.queues)[1]), tenant)
   return {
-    tier = terms.name, weight = terms.weight, paused = set.paused, draining = set.draining, overrides = overrides,
-    waiting = tenant.waiting, held = tenant.held, scheduled = tenant.scheduled, running = tenant.running,
-    reason = lane and require('lib.reasons')(require('lib.jobs').find(lane.head), lane).reason or nil,
-    usage = tenants.usage(tenant), oldest_wait = oldest_wait(lane),
+    tier = terms.name,
+    weight = terms.weight,
+    paused = set.paused,
+    draining = set.draining,
+    overrides = overrides,
+    waiting = tenant.waiting,
+    held = tenant.held,
+    scheduled = tenant.scheduled,
+    blocked = tenant.blocked,
+    running = tenant.running,
+    reason = lane and require('lib.reasons')(require('lib.jobs').find(lane.head), lane).reason
+      or tenant.blocked > 0 and 'ordered'
+      or nil,
+    usage = tenants.usage(tenant),
+    oldest_wait = oldest_wait(lane),
   }
 end
 
@@ -55,9 +66,13 @@ for index, name in ipairs(queue_names) do
   local set = controls_of('', name)
   queue_rows[index] = {
     oldest_wait = oldest_wait(oldest_lane('lanes:queue:' .. name)),
-    paused = set.paused, paused_by = set.paused_by, draining = set.draining,
+    paused = set.paused,
+    paused_by = set.paused_by,
+    draining = set.draining,
   }
 end
-for index, id in ipairs(tenant_ids) do tenant_rows[index] = tenant_row(id) end
+for index, id in ipairs(tenant_ids) do
+  tenant_rows[index] = tenant_row(id)
+end
 if is_asked then records.commit() end
 return cmsgpack.pack({ store.now, store.next_timer <= store.now, queue_rows, tenant_rows })

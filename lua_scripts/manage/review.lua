@@ -11,13 +11,18 @@ local states, terms, lanes = require('lib.gate_states'), require('lib.terms'), r
 
 local request = cmsgpack.unpack(ARGV[1])
 
-for _, id in ipairs(request.gates or {}) do states.revisit(id) end
+for _, id in ipairs(request.gates or {}) do
+  states.revisit(id)
+end
 for _, id in ipairs(request.tenants or {}) do
   if tenants.size(tenants.find(id)) > 0 then terms.apply(id) end
 end
 for _, id in ipairs(request.lanes or {}) do
   local lane = lanes.open(id)
-  local paused = lane and lane.head and lane.kind ~= 'broker' and controls.covering('paused', lane.tenant, lane.queue, lane.task)
+  local paused = lane
+    and lane.head
+    and lane.kind ~= 'broker'
+    and controls.covering('paused', lane.tenant, lane.queue, lane.task)
   if paused then
     require('lib.starvation').release(lane)
     require('lib.lines').park(lane, { id = paused }, 0)

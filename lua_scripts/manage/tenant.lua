@@ -11,7 +11,9 @@ local id, fields, overrides, ttl = unpack(cmsgpack.unpack(ARGV[1]))
 local tenant = tenants.open(id)
 local set = tenant.set or {}
 
-for field, value in pairs(fields) do set[field] = value or nil end
+for field, value in pairs(fields) do
+  set[field] = value or nil
+end
 tenant.set, set.overrides = set, set.overrides or {}
 for field, value in pairs(overrides) do
   set.overrides[field] = { value = value, till = ttl and store.now + ttl or store.NEVER }

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- The standalone limiter: one group of one named limit, on the same budget as tasks.
 --
--- request: { name, group, rate, cost, action, first use }; the action is 'acquire', 'check' or 'reset'
+-- request: { name, group, rate, cost, action, first use }; the action is 'acquire', 'check', 'adjust' or 'reset'
 -- Returns "<acquired> <remaining> <retry after> <reset in>", as text so that any client can read it.
 -- A cost that no window could admit has a negative retry after.
 local records, store, states = require('lib.records'), require('lib.store'), require('lib.gate_states')
@@ -22,6 +22,10 @@ if store.controls > 0 then
 end
 
 local gate = { id = id, rate = rate, cost = cost, may_hold = true }
+if action == 'adjust' then
+  require('lib.corrections')(gate, cost)
+  gate.cost = 1
+end
 local spends = action == 'acquire'
 local shut, _, wait = (spends and admission.admit or admission.worst_refusal)({ gate }, 1)
 if wait == admission.IMPOSSIBLE then return '0 0 -1 0' end
@@ -29,5 +33,9 @@ if not gate.left then admission.rate_wait(gate, 1) end
 local left = spends and not shut and gate.left - cost or gate.left
 records.commit()
 return string.format(
-  '%d %.17g %.3f %.3f', shut and 0 or 1, math.max(left, 0), wait or 0, math.max((states.get(id).ends or 0) - store.now, 0)
+  '%d %.17g %.3f %.3f',
+  shut and 0 or 1,
+  math.max(left, 0),
+  wait or 0,
+  math.max((states.get(id).ends or 0) - store.now, 0)
 )

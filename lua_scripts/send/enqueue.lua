@@ -1,3 +1,3 @@
 #!lua
 -- New work. With no allow-oom flag, a full Redis refuses it before anything is written.
-return require('lib.enqueue')(true)
+return require('lib.send')(true)

@@ -18,6 +18,8 @@ if (tonumber(state[2]) or 0) ~= epoch then return encode(false) end
 
 call('HSET', key, 'held_until', now + patience, 'progress', ARGV[3])
 records.call_in_chunks('SADD', prefix .. 'slot_keys:' .. slot .. ':' .. name, done)
-for _, ended in ipairs(forget) do call('UNLINK', prefix .. 'slot_keys:' .. ended .. ':' .. name) end
+for _, ended in ipairs(forget) do
+  call('UNLINK', prefix .. 'slot_keys:' .. ended .. ':' .. name)
+end
 records.call_in_chunks('SREM', prefix .. 'slot_retries:' .. name, taken_up)
 return encode({ now, state[3] ~= false })

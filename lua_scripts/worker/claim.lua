@@ -4,7 +4,8 @@
 --
 -- request: { worker, serial, free slots, settlements }
 -- Returns { rows, wait, is asleep, holds, pauses, has endings }, then each row's message.
---   rows  { job, queue, tenant, tier, admitted at, notes }; a row's ticket is "<serial>.<its index>"
+--   rows  { job, queue, tenant, tier, admitted at, wait for a worker, wait for a limit, notes }
+--         A row's ticket is "<serial>.<its index>"
 --   wait  milliseconds until there may be more to do; false if the worker is not registered
 local records = require('lib.records')
 
@@ -20,8 +21,13 @@ local worker = workers.open(worker_id)
 if not worker then return { cmsgpack.pack({ {}, free == 0 and store.NEVER, false, {}, {}, false }) } end
 
 local claim = {
-  worker = worker, group = not worker.only and queues.open_group(worker.group), ticket_prefix = serial .. '.',
-  free = free, rows = {}, messages = { false }, bytes = 0,
+  worker = worker,
+  group = not worker.only and queues.open_group(worker.group),
+  ticket_prefix = serial .. '.',
+  free = free,
+  rows = {},
+  messages = { false },
+  bytes = 0,
 }
 
 local function replay()
@@ -48,7 +54,9 @@ local function hand_on()
   if worker.asleep then redis.call('ZREM', records.prefix .. 'idle:' .. worker.group, worker_id) end
   worker.asleep = nil
   if notices.wake_group(worker.group) then return end
-  for _, peer in ipairs(queues.find_group(worker.group).peers) do notices.wake_group(peer) end
+  for _, peer in ipairs(queues.find_group(worker.group).peers) do
+    notices.wake_group(peer)
+  end
 end
 
 if settlements[1] then attempts.settle(worker, settlements) end

@@ -6,7 +6,7 @@
 --   written    numbers of jobs
 --   succeeded  the same, of jobs whose success turned out to be stored
 -- Returns { endings, whether some wait for an attempt to stop }, then each ending's message or ''.
---   endings  { job, task id, task name, verdict, detail, the key of a large message }
+--   endings  { job, task id, task name, verdict, detail, the key of a large message, renamed }
 local records, store, jobs = require('lib.records'), require('lib.store'), require('lib.jobs')
 
 local name, written, succeeded, loan = unpack(cmsgpack.unpack(ARGV[1]))
@@ -21,11 +21,14 @@ local function erase(number)
   return job
 end
 
-for _, number in ipairs(written) do erase(number) end
+for _, number in ipairs(written) do
+  erase(number)
+end
 for _, number in ipairs(succeeded) do
   local job, finished = erase(number), require('lib.finished')
   local record = job and finished.read(job.id)
   if record then finished.add(job.id, number, record, 'COMPLETED') end
+  if job and job.extra.kept then require('lib.failures').drop(number) end
 end
 if call('EXISTS', key) == 0 then call('SREM', records.prefix .. 'endings', name) end
 
@@ -45,7 +48,8 @@ for _, number in ipairs(call('ZRANGE', key, '-inf', store.now, 'BYSCORE', 'LIMIT
     postponed = true
   elseif bytes < MOST_BYTES then
     call('ZADD', key, math.floor(store.now + loan), number)
-    endings[#endings + 1] = { number, job.id, extra.task, extra.verdict, extra.detail or false, extra.body or false }
+    endings[#endings + 1] =
+      { number, job.id, extra.task, extra.verdict, extra.detail or false, extra.body or false, extra.renamed or false }
     reply[#reply + 1] = jobs.message(number)
     bytes = bytes + (extra.body and MOST_BYTES / 8 or #reply[#reply])
   end

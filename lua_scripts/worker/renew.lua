@@ -5,7 +5,7 @@
 --   record   its `policy`, `queues`, `hostname` and `backlog`
 --   running  { job, ticket } for each attempt that it is running
 -- ARGV[3]    the worker's policy, if it may not be stored yet
--- Returns false if the policy is needed, else { held, lost, wait, version to apply, has endings, pauses }.
+-- Returns false if the policy is needed, else { held, lost, preempted, wait, version to apply, has endings, pauses }.
 --   held  { ticket, job, revoked } for each attempt that Redis counts as this worker's
 --   lost  the tickets of `running` that are another's now
 local records, store, lapses = require('lib.records'), require('lib.store'), require('lib.lapses')
@@ -22,14 +22,18 @@ local TIMER_LAG = 250
 
 local function held_by(id)
   local flat, held = call('HGETALL', workers.held_key(id)), {}
-  for index = 1, #flat, 2 do held[#held + 1] = { flat[index], flat[index + 1] } end
+  for index = 1, #flat, 2 do
+    held[#held + 1] = { flat[index], flat[index + 1] }
+  end
   return held
 end
 
 -- Returns whether the worker is gone; a big pool takes several calls.
 local function dismiss(id, outcome)
   local worker, held, settlements = workers.open(id), held_by(id), {}
-  for index = 1, min(#held, PAGE) do settlements[index] = { held[index][2], held[index][1], outcome, false } end
+  for index = 1, min(#held, PAGE) do
+    settlements[index] = { held[index][2], held[index][1], outcome, false }
+  end
   -- The last page of a big pool must not look like a task that died alone.
   local was_crowded = outcome == 'Died' and lapses.get('x' .. id) == 'crowded'
   if outcome == 'Died' then lapses.put('x' .. id, now + DAY, #held > PAGE and 'crowded' or '') end
@@ -73,6 +77,12 @@ local function reaping_starts()
   return steady + lease
 end
 
+-- Failures keep to a part of it. INFO may be forbidden.
+local function note_maxmemory()
+  local info = redis.pcall('INFO', 'memory')
+  records.write(meta, 'maxmemory', type(info) == 'string' and info:match('\nmaxmemory:(%d+)') or false)
+end
+
 local function version_to_apply()
   local version, applied, applying = unpack(call('HMGET', meta.key, 'version', 'applied', 'applying'))
   if not version or version == applied then return false end
@@ -82,7 +92,7 @@ local function version_to_apply()
   return version
 end
 
-local held, lost = {}, {}
+local held, lost, preempted = {}, {}, {}
 local worker, wait
 if lease == 0 then
   wait = dismiss(worker_id, 'Returned') and store.NEVER or 0
@@ -92,6 +102,7 @@ else
     fleet.add_policy(record.policy, cmsgpack.unpack(ARGV[3]))
   end
   worker = register()
+  note_maxmemory()
   local oldest = call('ZRANGE', LEASES, '0', '0', 'WITHSCORES')
   local due = max(tonumber(oldest[2]), reaping_starts())
   if due <= now then dismiss(oldest[1], 'Died') end
@@ -102,7 +113,10 @@ end
 store.live_until = tonumber(call('ZRANGE', LEASES, '-1', '-1', 'WITHSCORES')[2]) or 0
 agenda.catch_up(20)
 
-for _, attempt in ipairs(held) do attempt[3] = jobs.find(attempt[2]).extra.revoked or false end
+for _, attempt in ipairs(held) do
+  local extra = jobs.find(attempt[2]).extra
+  attempt[3], preempted[#preempted + 1] = extra.revoked or false, extra.preempted_for and attempt[1] or nil
+end
 for _, attempt in ipairs(running) do
   local number, ticket = unpack(attempt)
   if workers.has_lost(worker_id, ticket, jobs.find(number)) then lost[#lost + 1] = ticket end
@@ -110,4 +124,4 @@ end
 local version, has_endings = worker and version_to_apply(), worker and workers.has_endings(worker)
 records.commit()
 if worker and not worker.asleep then wait = min(wait, max(store.next_timer - now, TIMER_LAG)) end
-return cmsgpack.pack({ held, lost, wait, version or false, has_endings or false, attempts.pauses })
+return cmsgpack.pack({ held, lost, preempted, wait, version or false, has_endings or false, attempts.pauses })

@@ -5,7 +5,7 @@
 -- request: { worker, longest countdown, offers, settlements }
 --   offers  { job, task id, ticket }
 -- Returns { answers, holds, pauses }. An answer is one of
---   { 'run', queue, tenant, tier, admitted at }
+--   { 'run', queue, tenant, tier, admitted at, wait for a worker, wait for a limit, RetryAfters so far }
 --   { 'later', queue, tier, countdown }   publish it again
 --   { 'keep', countdown }                 offer it again, without publishing
 --   { 'file' }, { 'cancelled', verdict }, { 'duplicate' }
@@ -72,6 +72,11 @@ local function answer_for_missing(number, id)
   return record.state == 'CANCELLED' and { 'cancelled', 'revoked' } or { 'duplicate' }
 end
 
+local function run(job, lane, tier, back_at)
+  local for_worker, for_limit = attempts.waits(job, back_at)
+  return { 'run', lane.queue, lane.tenant, tier, job.started, for_worker, for_limit, job.extra.postponed or 0 }
+end
+
 local function answer(worker, number, id, ticket)
   local job = jobs.find(number)
   if not job or job.id ~= id or not job.lane then return answer_for_missing(number, id) end
@@ -80,7 +85,7 @@ local function answer(worker, number, id, ticket)
   if job.worker then
     -- Otherwise a second copy: it waits to see whether the first one finishes.
     local is_resend = job.worker == worker.id and job.ticket == ticket
-    return is_resend and { 'run', lane.queue, lane.tenant, tier, job.started } or { 'keep', RECHECK }
+    return is_resend and run(job, lane, tier) or { 'keep', RECHECK }
   end
   if extra.expires and extra.expires <= now then
     require('lib.endings').withdraw(number, job, 'expired')
@@ -88,13 +93,19 @@ local function answer(worker, number, id, ticket)
   end
   local in_force = policies.in_force(queue, lane.task)
   if not in_force or lane.shape ~= in_force.shape then
-    return (not in_force or policies.agrees(worker.policy, queue, lane.task)) and { 'file' } or { 'later', lane.queue, tier, RECHECK }
+    return (not in_force or policies.agrees(worker.policy, queue, lane.task)) and { 'file' }
+      or { 'later', lane.queue, tier, RECHECK }
   end
+  if job.place == lanes.NO_PLACE then return { 'keep', SHORT_WAIT / 10 } end
   if lane.due then lanes.mature(lane) end
   if lanes.is_scheduled(lane, job) then return { 'keep', job.place / 1000 - now } end
 
   -- It keeps its place, unless a control or the policy has changed since it was refused.
-  if extra.back_at and extra.back_at > now + 2 and extra.refused_at > (tonumber(records.read(records.meta, 'changed_at')) or 0) then
+  if
+    extra.back_at
+    and extra.back_at > now + 2
+    and extra.refused_at > (tonumber(records.read(records.meta, 'changed_at')) or 0)
+  then
     return { 'keep', extra.back_at - now }
   end
 
@@ -102,14 +113,19 @@ local function answer(worker, number, id, ticket)
   local shut, reason, wait = admission.admit(gates, 1)
   if shut then return refuse(number, job, lane, shut, reason, wait) end
   lanes.remove(lane, number, job)
-  if extra.back_at then extra.back_at, extra.refusals, extra.refused_at, extra.refused_by = nil, nil, nil, nil end
+  local back_at = extra.back_at
+  if back_at then
+    extra.back_at, extra.refusals, extra.refused_at, extra.refused_by = nil, nil, nil, nil
+  end
   attempts.begin(worker, ticket, number, job, attempts.occupy(worker, lane, gates, 1))
-  return { 'run', lane.queue, lane.tenant, tier, now }
+  return run(job, lane, tier, back_at)
 end
 
 local worker, answers = workers.open(worker_id), {}
 if worker and settlements[1] then attempts.settle(worker, settlements) end
-for index, offer in ipairs(offers) do answers[index] = worker and answer(worker, unpack(offer)) or { 'keep', SHORT_WAIT } end
+for index, offer in ipairs(offers) do
+  answers[index] = worker and answer(worker, unpack(offer)) or { 'keep', SHORT_WAIT }
+end
 if states.due[1] then require('lib.agenda').catch_up(8) end
 records.commit()
 return cmsgpack.pack({ answers, attempts.holds, attempts.pauses })

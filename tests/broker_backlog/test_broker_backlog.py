@@ -15,6 +15,7 @@ from celery_tenancy import TenancyError, TenantTask
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.broker_backlog import holding
 from celery_tenancy.broker_backlog.messages import SideChannel
+from celery_tenancy.model.scopes import Scope
 from celery_tenancy.store import removal
 from tests.conftest import TIERS, rabbit
 from tests.harness.history import most_at_once
@@ -266,9 +267,9 @@ def test_the_job_of_a_message_that_the_broker_lost_is_forgotten(any_fleet):
     fleet = any_fleet()
     extension, queue = extension_of(fleet.app), fleet.app.conf.task_default_queue
     result = fleet.keyed.delay("acme")
-    assert removal.evict(extension.store, "queue", queue, "forget")[0] == 0
+    assert removal.evict(extension.store, Scope(queue=queue), "forget")[0] == 0
     skip_ahead(extension.store, 600)
-    assert removal.evict(extension.store, "queue", queue, "forget")[0] == 1
+    assert removal.evict(extension.store, Scope(queue=queue), "forget")[0] == 1
     assert fleet.tenancy.tenants() == []
     fleet.worker()
     assert result.get(20) == ["acme", "free"]

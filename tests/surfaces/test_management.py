@@ -241,8 +241,7 @@ def test_bad_input(make_fleet):
         (lambda: tenancy.set_limit("vendor", "soon"), ConfigurationError, "not a rate"),
         (lambda: tenancy.override("a", concurency=1), ConfigurationError, "Did you mean 'concurrency'"),
         (lambda: tenancy.override("a"), ConfigurationError, "needs a value"),
-        (tenancy.clear, ConfigurationError, "exactly one scope"),
-        (lambda: tenancy.clear("a", queue="celery"), ConfigurationError, "exactly one scope"),
+        (tenancy.clear, ConfigurationError, "at least one"),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterator
+from datetime import date
 from typing import Any, TypeVar
 
 import click
@@ -74,6 +75,10 @@ def yes_option(command: F) -> F:
     return click.option("--yes", "-y", is_flag=True, help="Do not ask first.")(command)
 
 
+def dry_run_option(command: F) -> F:
+    return click.option("--dry-run", is_flag=True, help="Only count.")(command)
+
+
 def scope_options(command: F) -> F:
     for name, meaning in (("task", "A task's name."), ("queue", "A queue's name."), ("tenant", "A tenant's id.")):
         command = click.option(f"--{name}", help=meaning)(command)
@@ -82,9 +87,9 @@ def scope_options(command: F) -> F:
 
 def scope_label(scope: dict[str, Any]) -> str:
     given = [f"{kind} {name!r}" for kind, name in scope.items() if name is not None]
-    if len(given) != 1:
-        raise Failure("Name exactly one scope: --tenant, --queue or --task.", BAD_INPUT)
-    return given[0]
+    if not given:
+        raise Failure("Name at least one of --tenant, --queue and --task.", BAD_INPUT)
+    return ", ".join(given)
 
 
 def confirm(question: str, yes: bool) -> None:
@@ -97,9 +102,13 @@ def confirm(question: str, yes: bool) -> None:
     raise click.exceptions.Exit(PROBLEM)
 
 
+def _as_json(value: Any) -> Any:
+    return value.isoformat() if isinstance(value, date) else dataclasses.asdict(value)
+
+
 def answer(as_json: bool, value: Any, sentence: str = "") -> None:
     """Prints what the Python call returned, or a sentence for people."""
-    click.echo(json.dumps(value, default=dataclasses.asdict, indent=2) if as_json else printable(sentence))
+    click.echo(json.dumps(value, default=_as_json, indent=2) if as_json else printable(sentence))
 
 
 @contextlib.contextmanager

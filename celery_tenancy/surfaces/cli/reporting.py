@@ -10,8 +10,6 @@ from typing import Any
 import click
 
 from ...model.errors import NotFound, StoreUnavailable
-from ...model.reports import TaskStatus
-from ...model.text import span
 from ..tenancy import Tenancy
 from .common import BAD_INPUT, PROBLEM, Failure, answer, json_option, open_tenancy, tenancy
 
@@ -103,22 +101,6 @@ def tenants(limit: int | None, offset: int, as_json: bool) -> None:
         click.echo(f"There are more: add --offset {offset + limit}.")
 
 
-def _sentence(task: TaskStatus) -> str:
-    time_left = f" {span(task.countdown)}" if task.countdown else ""
-    limit = f"limit {task.limit}" + (f" (group {task.group})" if task.group else "")
-    kind, _, name = (task.limit or "").partition(":")
-    return {
-        None: {"RUNNING": "running", "COMPLETED": "completed", "FAILED": "failed"}.get(task.state, task.state.lower()),
-        "queued": f"waiting for a free worker in queue {task.queue}",
-        "countdown": f"waiting{time_left} for its {'retry' if task.state == 'SCHEDULED_FOR_RETRY' else 'countdown'}",
-        "rate-limit": f"waiting{time_left} for {limit}",
-        "concurrency": f"waiting for a free slot under {limit}",
-        "retry-after": f"waiting{time_left} after a RetryAfter" + (f" on {limit}" if task.limit else ""),
-        "paused": f"waiting because {kind} {name} is paused",
-        "no-worker": f"waiting because no worker serves it in queue {task.queue}",
-    }[task.reason]
-
-
 @tenancy.command()
 @click.argument("task_id")
 @json_option
@@ -128,7 +110,7 @@ def why(task_id: str, as_json: bool) -> None:
     if task is None:
         raise NotFound(f"Task {task_id!r} is unknown: it was not sent, or its record has been dropped.")
     owner = f" of tenant {task.tenant!r}" if task.tenant else ""
-    answer(as_json, task, f"{task.task}{owner} is {_sentence(task)}.")
+    answer(as_json, task, f"{task.task}{owner} is {task.describe()}.")
 
 
 @tenancy.command()

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from ...model.errors import NotFound
-from ...model.reports import Counts
 from ...model.settings import OVERRIDABLE
 from ...model.text import counted, plain
 from ..tenancy import Tenancy
@@ -18,6 +17,7 @@ from .common import (
     Failure,
     answer,
     confirm,
+    dry_run_option,
     duration,
     json_option,
     open_tenancy,
@@ -37,61 +37,62 @@ def _switch(action: Callable[..., None], done: str, summary: str) -> None:
     def command(as_json: bool, **scope: Any) -> None:
         label, api = scope_label(scope), open_tenancy()
         # No tenant is ever unknown, so its counts are what shows up a mistyped id.
-        info = _info_of(api, scope)
-        counts = f": {info.waiting + info.scheduled:,} waiting, {info.running:,} running" if info else ""
+        waiting = api.clear(**scope, dry_run=True)
+        counts = f": {waiting:,} waiting, {api.cancel_all(**scope, dry_run=True) - waiting:,} running"
         action(api, **scope)
         answer(as_json, None, f"{done} {label}{counts}.")
 
 
 _switch(Tenancy.pause, "Paused", "Start nothing more in a scope. Running tasks go on, and sends are accepted.")
-_switch(Tenancy.resume, "Resumed", "End a pause or a drain.")
+_switch(Tenancy.resume, "Resumed", "End every pause and drain within a scope.")
 _switch(Tenancy.drain, "Draining", "Refuse new sends, and finish the rest.")
 
 
-def _info_of(api: Tenancy, scope: dict[str, Any]) -> Counts | None:
-    return api.queue(scope["queue"]) if scope["queue"] else api.tenant(scope["tenant"]) if scope["tenant"] else None
-
-
-def _cancel_scope(scope: dict[str, Any], yes: bool, as_json: bool, *, running: bool) -> None:
+def _cancel_scope(scope: dict[str, Any], yes: bool, as_json: bool, dry_run: bool, *, running: bool) -> None:
     label, api = scope_label(scope), open_tenancy()
-    info = _info_of(api, scope)
-    total = info.waiting + info.scheduled if info else None
-    waiting = "all waiting tasks" if total is None else "the " + counted(total, "waiting task")
-    and_running = ", and abort those that run" if running else ""
-    confirm(f"Cancel {waiting} of {label}{and_running}?", yes or (total == 0 and not running))
-    with progress_bar("Cancelling", total) as advance:
-        count = (api.cancel_all if running else api.clear)(**scope, progress=advance)
-    answer(as_json, count, f"Cancelled {counted(count, 'task')} of {label}.")
+    action, waiting = api.cancel_all if running else api.clear, api.clear(**scope, dry_run=True)
+    if dry_run:
+        count = action(**scope, dry_run=True)
+    else:
+        and_running = ", and abort those that run" if running else ""
+        confirm(
+            f"Cancel the {counted(waiting, 'waiting task')} of {label}{and_running}?", yes or not (waiting or running)
+        )
+        with progress_bar("Cancelling", waiting) as advance:
+            count = action(**scope, progress=advance)
+    answer(as_json, count, f"{'Would cancel' if dry_run else 'Cancelled'} {counted(count, 'task')} of {label}.")
 
 
 @tenancy.command()
 @scope_options
+@dry_run_option
 @yes_option
 @json_option
-def clear(yes: bool, as_json: bool, **scope: Any) -> None:
+def clear(yes: bool, as_json: bool, dry_run: bool, **scope: Any) -> None:
     """Cancel all that waits in a scope."""
-    _cancel_scope(scope, yes, as_json, running=False)
+    _cancel_scope(scope, yes, as_json, dry_run, running=False)
 
 
 @tenancy.command()
 @click.argument("task_id", required=False)
 @scope_options
+@dry_run_option
 @yes_option
 @json_option
-def cancel(task_id: str | None, yes: bool, as_json: bool, **scope: Any) -> None:
+def cancel(task_id: str | None, yes: bool, as_json: bool, dry_run: bool, **scope: Any) -> None:
     """Cancel one task, or all that waits and runs in a scope."""
     if (task_id is None) == all(name is None for name in scope.values()):
-        raise Failure("Name a task's id, or one scope: --tenant, --queue or --task.", BAD_INPUT)
+        raise Failure("Name a task's id, or a scope: any of --tenant, --queue and --task.", BAD_INPUT)
     if task_id is None:
-        _cancel_scope(scope, yes, as_json, running=True)
+        _cancel_scope(scope, yes, as_json, dry_run, running=True)
         return
     api, task_id = open_tenancy(), task_id.strip()
     status = api.status(task_id)
     if status is None:
         raise NotFound(f"Task {task_id!r} is unknown.")
-    if not api.cancel(task_id):
+    if not (api.task(task_id) if dry_run else api.cancel(task_id)):
         raise Failure(f"Task {task_id!r} has already ended.", PROBLEM)
-    answer(as_json, True, f"Cancelled {status.task}[{task_id}].")
+    answer(as_json, True, f"{'Would cancel' if dry_run else 'Cancelled'} {status.task}[{task_id}].")
 
 
 def _tenant_and_rest(tenant: str | None, words: tuple[str, ...], count: int, usage: str) -> tuple[str, ...]:
@@ -183,7 +184,7 @@ def limits(name: str | None, value: tuple[str, ...], group: tuple[str, ...], res
 @click.option("--retention", callback=duration, help="Drop records older than this, such as 10m.")
 @click.option("--max", "keep", type=click.IntRange(min=0), help="Keep only this many of the newest.")
 @click.option("--all", "everything", is_flag=True, help="Drop every record.")
-@click.option("--dry-run", is_flag=True, help="Only count.")
+@dry_run_option
 @yes_option
 @json_option
 def clean(everything: bool, dry_run: bool, yes: bool, as_json: bool, **rules: Any) -> None:

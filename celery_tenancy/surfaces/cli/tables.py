@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ...model.history import Action, FailedTask, FailureGroup, TaskInfo, Usage
 from ...model.reports import Finding, LimitInfo, QueueInfo, SlotInfo, TenantInfo
 from ...model.text import printable, span
 
@@ -111,5 +113,84 @@ def findings(found: Sequence[Finding], _console: Console) -> RenderableType:
     table.add_column(overflow="fold")
     for finding in found:
         table.add_row(Text(finding.level, "bold red" if finding.level == "error" else "yellow"), _cell(finding.problem))
-        table.add_row(Text("fix", "dim"), _cell(finding.remedy))
-    return table if found else Text("Nothing is wrong.", style="green")
+        table.add_row(Text("" if finding.level == "info" else "fix", "dim"), _cell(finding.remedy))
+    is_well = all(finding.level == "info" for finding in found)
+    return Group(*[Text("Nothing is wrong.", style="green")] * is_well, *[table] * bool(found))
+
+
+def _when(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%d %H:%M:%S}"
+
+
+def _arguments(info: TaskInfo | FailedTask) -> str:
+    return " ".join(each for each in (info.argsrepr, info.kwargsrepr) if each not in (None, "()", "[]", "{}") and each)
+
+
+def _entries(entries: Iterable[Sequence[object]], empty: str) -> RenderableType:
+    """A heading line and indented details for each, so that an id is never folded and can be copied."""
+    lines = [
+        Text(("  " if index else "") + printable(line), "" if index else "bold")
+        for entry in entries
+        for index, line in enumerate(entry)
+        if line
+    ]
+    return Group(*lines) if lines else Text(empty, style="dim")
+
+
+def _heading(info: TaskInfo | FailedTask) -> str:
+    return f"{info.id}  {info.task}" + (f"  tenant {info.tenant}" if info.tenant else "")
+
+
+def tasks(infos: Sequence[TaskInfo], _console: Console) -> RenderableType:
+    entries = [
+        (_heading(info), f"sent {_when(info.sent_at)} UTC, {info.describe()}", _arguments(info)[:200]) for info in infos
+    ]
+    return _entries(entries, "No task matches.")
+
+
+def _failure_lines(info: FailedTask) -> list[str]:
+    error = f"{info.error}: {info.error_text}" if info.error_text else info.error
+    return [
+        _heading(info),
+        f"failed {_when(info.failed_at)} UTC" + ", and holds its key" * info.holds_key,
+        error,
+        _arguments(info),
+    ]
+
+
+def failures(infos: Sequence[FailedTask], _console: Console) -> RenderableType:
+    return _entries([[line[:200] for line in _failure_lines(info)] for info in infos], "No failure matches.")
+
+
+def failure(info: FailedTask, _console: Console) -> RenderableType:
+    return _entries([[*_failure_lines(info), *(info.traceback or "").splitlines()]], "")
+
+
+def failure_groups(groups: Sequence[FailureGroup], console: Console) -> RenderableType:
+    rows = [[group.error, group.task, group.queue, group.count] for group in groups]
+    return _table(["Error", "Task", "Queue", ">Failures"], rows, console, "No failure matches.")
+
+
+def usage(infos: Sequence[Usage], console: Console) -> RenderableType:
+    rows = [
+        [
+            *(info.day, info.tenant, info.task, info.runs, info.failures, f"{info.seconds:,.1f}"),
+            ", ".join(f"{name}={cost:,.12g}" for name, cost in sorted(info.costs.items())),
+        ]
+        for info in infos
+    ]
+    return _table(["Day", "Tenant", "Task", ">Runs", ">Failures", ">Seconds", "Costs"], rows, console, "No usage.")
+
+
+def actions(infos: Sequence[Action], console: Console) -> RenderableType:
+    rows = [
+        [
+            _when(info.at),
+            info.user,
+            info.action,
+            info.tenant,
+            ", ".join(f"{name}={value}" for name, value in sorted(info.details.items())),
+        ]
+        for info in infos
+    ]
+    return _table(["When (UTC)", "Who", "Action", "Tenant", "Details"], rows, console, "No action has been logged.")

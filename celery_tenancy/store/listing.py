@@ -1,0 +1,120 @@
+"""Listing and searching the jobs that wait, are scheduled or run."""
+
+from __future__ import annotations
+
+import base64
+import bisect
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from ..model.errors import ConfigurationError
+from ..model.history import Page, TaskInfo
+from ..model.reports import TaskState
+from ..model.scopes import Scope
+from ..model.text import brief
+from . import bodies, reports
+from .connection import Store, pack, unpack
+from .messages import Envelope
+
+PARTS = ("running", "waiting", "scheduled")
+#: Where the jobs in each state are.
+PARTS_OF = {
+    TaskState.RUNNING: ("running",),
+    TaskState.PENDING: ("waiting",),
+    TaskState.SCHEDULED: ("scheduled",),
+    TaskState.SCHEDULED_FOR_RETRY: ("waiting", "scheduled"),
+}
+#: With the scripts' own bound, these bound the work of one page.
+MOST_CALLS, RUNNING_A_CALL = 8, 400
+
+
+def moment(microseconds: float) -> datetime:
+    return datetime.fromtimestamp(microseconds / 1e6, timezone.utc)
+
+
+def reprs(packed: bytes) -> tuple[str | None, str | None]:
+    """None for a message that Redis does not hold, or that is damaged. Its task still has to be listed."""
+    try:
+        headers = Envelope.unpack(packed).headers
+    except (ValueError, TypeError, LookupError):
+        return None, None
+    return str(headers["argsrepr"]), str(headers["kwargsrepr"])
+
+
+def _read_cursor(after: str | None) -> tuple[str, Any]:
+    try:
+        if not after:
+            return PARTS[0], False
+        part, cursor = unpack(base64.urlsafe_b64decode(after))
+        if part in PARTS and (cursor is False or all(type(each) is str for each in cursor)):
+            return part, cursor
+    except (ValueError, TypeError):
+        pass
+    raise ConfigurationError(f"after must be the `next` of an earlier page, not {brief(after)}.")
+
+
+def _info(store: Store, row: dict[str, Any], message: bytes) -> TaskInfo:
+    argsrepr, kwargsrepr = reprs(bodies.load(store, message, row.get("body")))
+    return TaskInfo(
+        id=row["id"],
+        **reports.status_fields(row),
+        sent_at=moment(int(row["job"])),
+        started_at=moment(row["started_at"] * 1000) if "started_at" in row else None,
+        argsrepr=argsrepr,
+        kwargsrepr=kwargsrepr,
+    )
+
+
+def _call(store: Store, *request: object) -> tuple[list[TaskInfo], Any]:
+    summary, *messages = store.run("manage/tasks", request)
+    rows, cursor = unpack(summary)
+    return [_info(store, row, message) for row, message in zip(rows, messages, strict=True)], cursor
+
+
+def find(store: Store, task_id: str) -> TaskInfo | None:
+    infos, _ = _call(store, {}, False, False, 1, "id", task_id, False)
+    return infos[0] if infos else None
+
+
+def tasks(
+    store: Store,
+    scope: Scope,
+    *,
+    state: TaskState | None,
+    text: str | None,
+    in_arguments: bool,
+    limit: int,
+    after: str | None,
+) -> Page[TaskInfo]:
+    first, cursor = _read_cursor(after)
+    parts = [part for part in PARTS[PARTS.index(first) :] if state is None or part in PARTS_OF[state]]
+    queues = [scope.queue] if scope.queue else sorted(reports.queue_names(store))
+    running = reports.running_jobs(store) if "running" in parts else []
+    reports.catch_up(store)
+    found: list[TaskInfo] = []
+    for _ in range(MOST_CALLS):
+        if not parts or len(found) >= limit:
+            break
+        source: Sequence[str] = queues[bisect.bisect_left(queues, cursor[0]) :] if cursor else queues
+        if parts[0] == "running":
+            source = running[bisect.bisect(running, cursor[0]) if cursor else 0 :][:RUNNING_A_CALL]
+        request = (
+            scope.filters,
+            state.value if state else False,
+            text or False,
+            limit - len(found),
+            parts[0],
+            source,
+            cursor,
+        )
+        infos, cursor = _call(store, *request)
+        found += [info for info in infos if not text or _matches(info, text, in_arguments)]
+        if not cursor or (parts[0] == "running" and cursor[0] == running[-1]):
+            parts, cursor = parts[1:], False
+    return Page(found, base64.urlsafe_b64encode(pack((parts[0], cursor))).decode() if parts else None)
+
+
+def _matches(info: TaskInfo, text: str, in_arguments: bool) -> bool:
+    """The script also finds text that is only in the body, which the sender may have meant to hide."""
+    return text in info.id or (in_arguments and any(text in each for each in (info.argsrepr, info.kwargsrepr) if each))

@@ -1,0 +1,169 @@
+"""The commands for single tasks, failures, usage and the log of actions."""
+
+from __future__ import annotations
+
+import csv
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ...model.errors import NotFound
+from ...model.history import Page, Usage
+from ...model.text import counted, printable
+from .common import (
+    BAD_INPUT,
+    F,
+    Failure,
+    answer,
+    confirm,
+    dry_run_option,
+    json_option,
+    open_tenancy,
+    progress_bar,
+    scope_options,
+    tenancy,
+    yes_option,
+)
+from .reporting import show
+
+
+def _page_options(command: F) -> F:
+    command = click.option("--after", help="Go on from where an earlier page ended.")(command)
+    return click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True, help="How many.")(command)
+
+
+def _failure_options(command: F) -> F:
+    command = click.option("--since", help="Only failures this recent, such as 1h.")(command)
+    command = click.option("--error", help="The name of the exception's class.")(command)
+    return click.argument("task_id", required=False)(scope_options(command))
+
+
+def _show_page(name: str, page: Page[Any], as_json: bool) -> None:
+    answer(True, page) if as_json else show(name, page)
+    if page.next:
+        click.echo(f"There may be more: add --after {page.next}", err=as_json)
+
+
+@tenancy.command()
+@scope_options
+@click.option("--state", help="PENDING, SCHEDULED, SCHEDULED_FOR_RETRY or RUNNING.")
+@click.option("--contains", help="Search ids and arguments for this text.")
+@_page_options
+@json_option
+def tasks(as_json: bool, limit: int, after: str | None, **filters: Any) -> None:
+    """List the tasks that run, wait or are scheduled."""
+    api = open_tenancy()
+    page = api.tasks(**filters, limit=limit, after=after)
+    while page.next and len(page) < limit:
+        more = api.tasks(**filters, limit=limit - len(page), after=page.next)
+        page = Page([*page, *more], more.next)
+    _show_page("tasks", page, as_json)
+
+
+@tenancy.command()
+@_failure_options
+@click.option("--by-error", is_flag=True, help="Count them by error, task and queue.")
+@_page_options
+@json_option
+def failed(task_id: str | None, by_error: bool, as_json: bool, **filters: Any) -> None:
+    """List the tasks that failed for good, or show one with its traceback."""
+    api = open_tenancy()
+    if task_id is not None:
+        failure = api.failure(task_id.strip())
+        if failure is None:
+            raise NotFound(f"No failure of task {task_id!r} is kept.")
+        answer(True, failure) if as_json else show("failure", failure)
+    elif by_error:
+        if filters["since"]:
+            raise Failure("--by-error counts all that are kept, so it cannot go with --since.", BAD_INPUT)
+        groups = api.failure_groups(filters["tenant"], queue=filters["queue"], task=filters["task"])
+        groups = [group for group in groups if filters["error"] in (None, group.error)]
+        answer(True, groups) if as_json else show("failure_groups", groups)
+    else:
+        _show_page("failures", api.failed(**filters), as_json)
+
+
+def _is_single(task_id: str | None, filters: dict[str, Any], dry_run: bool) -> bool:
+    if (task_id is None) == all(value is None for value in filters.values()) or (task_id and dry_run):
+        raise Failure("Name a task's id, or any of --tenant, --queue, --task, --error and --since.", BAD_INPUT)
+    return task_id is not None
+
+
+def _take_all(
+    action: Callable[..., int], verb: str, filters: dict[str, Any], dry_run: bool, yes: bool, as_json: bool
+) -> None:
+    count = action(**filters, dry_run=True)
+    if count and not dry_run:
+        confirm(f"{verb} {counted(count, 'failed task')}?", yes)
+        with progress_bar(f"{verb}ing", count) as advance:
+            count = action(**filters, progress=advance)
+    answer(as_json, count, f"{f'Would {verb.lower()}' if dry_run else f'{verb}ed'} {counted(count, 'failed task')}.")
+
+
+@tenancy.command()
+@_failure_options
+@dry_run_option
+@yes_option
+@json_option
+def replay(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
+    """Send one failed task again, or all that match."""
+    if _is_single(task_id, filters, dry_run):
+        new_id = open_tenancy().replay(str(task_id).strip()).id
+        answer(as_json, new_id, f"Replayed as task {new_id}.")
+    else:
+        _take_all(open_tenancy().replay_all, "Replay", filters, dry_run, yes, as_json)
+
+
+@tenancy.command()
+@_failure_options
+@dry_run_option
+@yes_option
+@json_option
+def discard(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
+    """Drop one failure, or all that match."""
+    if _is_single(task_id, filters, dry_run):
+        open_tenancy().discard(str(task_id).strip())
+        answer(as_json, None, f"Discarded the failure of task {task_id}.")
+    else:
+        _take_all(open_tenancy().discard_all, "Discard", filters, dry_run, yes, as_json)
+
+
+def _text_cell(text: str | None) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    cell = printable(text or "")
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _write_csv(rows: list[Usage]) -> None:
+    limits, writer = sorted({name for row in rows for name in row.costs}), csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(
+        ["tenant", "task", "day", "runs", "failures", "seconds", *(_text_cell(f"cost:{name}") for name in limits)]
+    )
+    for row in rows:
+        figures = row.day, row.runs, row.failures, f"{row.seconds:.3f}", *(row.costs.get(name, 0) for name in limits)
+        writer.writerow([_text_cell(row.tenant), _text_cell(row.task), *figures])
+
+
+@tenancy.command()
+@click.option("--tenant", help="Only this tenant.")
+@click.option("--since", help="From the day that was this long ago, such as 30d.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@json_option
+def usage(tenant: str | None, since: str | None, as_csv: bool, as_json: bool) -> None:
+    """Show what each tenant's tasks used, by UTC day."""
+    if as_csv and as_json:
+        raise Failure("Choose one of --csv and --json.", BAD_INPUT)
+    rows = open_tenancy().usage(tenant, since=since)
+    _write_csv(rows) if as_csv else answer(True, rows) if as_json else show("usage", rows)
+
+
+@tenancy.command()
+@click.option("--tenant", help="Only those for this tenant.")
+@click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True, help="How many.")
+@json_option
+def actions(tenant: str | None, limit: int, as_json: bool) -> None:
+    """Show what operators did, the newest first."""
+    rows = open_tenancy().actions(limit, tenant=tenant)
+    answer(True, rows) if as_json else show("actions", rows)

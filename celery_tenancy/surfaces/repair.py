@@ -1,0 +1,192 @@
+"""The part of ``Tenancy`` that lists single tasks, and replays or discards failures."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any
+
+from ..control.commands import Progress
+from ..control.replay import replay
+from ..model.errors import ConfigurationError, NotFound
+from ..model.history import FailedTask, FailureGroup, Page, TaskInfo
+from ..model.reports import TaskState
+from ..model.scopes import Scope
+from ..model.tenants import TenantId, tenant_id
+from ..model.text import Duration, brief, choose, seconds, whole_number
+from ..store import failures, listing, reports
+from ..store.failures import Filter, Kept, Replay
+from .operator import Operator
+
+LARGEST_PAGE, LONGEST_SEARCH = 1000, 1024
+
+Since = Duration | str | datetime | None
+
+
+def _page_size(limit: int) -> int:
+    size = whole_number("limit", limit)
+    if size > LARGEST_PAGE:
+        raise ConfigurationError(f"limit is {size}; a page has at most {LARGEST_PAGE}. Go on with after=page.next.")
+    return size
+
+
+class Repairs(Operator):
+    def tasks(
+        self,
+        tenant: TenantId | None = None,
+        *,
+        queue: str | None = None,
+        task: Any = None,
+        state: str | None = None,
+        contains: str | None = None,
+        limit: int = 50,
+        after: str | None = None,
+        search_arguments: bool = True,
+    ) -> Page[TaskInfo]:
+        """Tasks that run, then those that wait, then those that are scheduled.
+
+        ``contains`` searches ids and argument text. One call looks at a bounded number of tasks, so go on while the
+        page has a ``next``.
+        """
+        wanted = None if state is None else TaskState(choose("state", state, map(str, listing.PARTS_OF)))
+        if contains is not None and not 0 < len(contains := str(contains)) <= LONGEST_SEARCH:
+            raise ConfigurationError(f"contains must be 1 to {LONGEST_SEARCH} characters, not {brief(contains)}.")
+        scope, size = self._filter(tenant, queue, task), _page_size(limit)
+        return listing.tasks(
+            self._store, scope, state=wanted, text=contains, in_arguments=search_arguments, limit=size, after=after
+        )
+
+    def task(self, task_id: Any) -> TaskInfo | None:
+        """A task that waits, is scheduled or runs. ``status`` also knows those that have finished."""
+        return listing.find(self._store, str(task_id))
+
+    def _past_scope(self, tenant: TenantId | None, queue: str | None, task: Any) -> Scope:
+        """A failure may have outlived its queue, or the code of its task."""
+        known = failures.groups(self._store, Scope()) if queue or task else []
+        name = getattr(task, "name", task)
+        return Scope(
+            None if tenant is None else tenant_id(tenant),
+            queue if queue is None or any(each.queue == queue for each in known) else self._queue_name(queue),
+            name if name is None or any(each.task == name for each in known) else self._task_name(name),
+        )
+
+    def _failures(
+        self, tenant: TenantId | None, queue: str | None, task: Any, error: str | None, since: Since
+    ) -> Filter:
+        if isinstance(since, datetime):
+            earliest = round(since.timestamp() * 1e6)
+        else:
+            earliest = 0 if since is None else round(reports.now(self._store) * 1000 - seconds("since", since) * 1e6)
+        name = None if error is None else str(getattr(error, "__name__", error)).strip()
+        if name == "":
+            raise ConfigurationError("error must be the name of an exception's class, but it is empty.")
+        return Filter(self._past_scope(tenant, queue, task), name, earliest)
+
+    def failed(
+        self,
+        tenant: TenantId | None = None,
+        *,
+        queue: str | None = None,
+        task: Any = None,
+        error: str | None = None,
+        since: Since = None,
+        limit: int = 50,
+        after: str | None = None,
+    ) -> Page[FailedTask]:
+        """Tasks that failed for good, the newest first. ``error`` is the name of the exception's class."""
+        if after is not None and not (str(after).isdecimal() and len(after) < 18):
+            raise ConfigurationError(f"after must be the `next` of an earlier page, not {brief(after)}.")
+        wanted, size = (
+            self._failures(tenant, queue, task, error, since)._replace(before=int(after or 0)),
+            _page_size(limit),
+        )
+        pages = failures.scan(self._store, wanted, details=True, size=min(size + 1, 100))
+        found = list(itertools.islice(itertools.chain.from_iterable(pages), size + 1))
+        return Page((kept.info for kept in found[:size]), str(found[size - 1].at) if found[size:] else None)
+
+    def _kept(self, task_id: Any) -> list[Kept]:
+        return next(failures.scan(self._store, Filter(id=str(task_id)), details=True)) if str(task_id) else []
+
+    def failure(self, task_id: Any) -> FailedTask | None:
+        """The task's latest failure, if that is still kept."""
+        return next((kept.info for kept in self._kept(task_id)), None)
+
+    def failure_groups(
+        self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None
+    ) -> list[FailureGroup]:
+        """How many failures are kept for each error, task and queue, the most first."""
+        return failures.groups(self._store, self._past_scope(tenant, queue, task))
+
+    def _replay(self, page: Sequence[Kept]) -> list[str]:
+        return replay(self.app, self._store, page)
+
+    def _discard(self, page: Sequence[Kept]) -> list[Replay]:
+        return failures.take(self._store, [Replay(kept.job) for kept in page]) if page else []
+
+    def _take_one(self, action: str, task_id: Any, take: Callable[[Sequence[Kept]], Sequence[Any]]) -> Any:
+        found = self._kept(task_id)
+        taken = take(found)
+        if not taken:
+            raise NotFound(f"No failure of task {brief(str(task_id))} is kept. It may have been replayed or discarded.")
+        self._log(action, found[0].info.tenant, id=task_id, task=found[0].info.task)
+        return taken[0]
+
+    def replay(self, task_id: Any) -> Any:
+        """Sends a failed task again, as a new task that resumes from its checkpoint. Returns its ``AsyncResult``."""
+        return self.app.AsyncResult(self._take_one("replay", task_id, self._replay))
+
+    def discard(self, task_id: Any) -> None:
+        """Drops a failure. If it holds its key, the next task of that key can start."""
+        self._take_one("discard", task_id, self._discard)
+
+    def _take_all(self, action: str, wanted: Filter, dry_run: bool, progress: Progress | None) -> int:
+        if not (wanted.scope.filters or wanted.error or wanted.since):
+            raise ConfigurationError(
+                f"{action} needs at least one filter: a tenant, a queue, a task, an error or since."
+            )
+        replays, count = action == "replay_all", 0
+        with contextlib.ExitStack() as stack:
+            if not dry_run:
+                # Also when it is interrupted.
+                stack.callback(lambda: self._log(action, **wanted.scope.filters, error=wanted.error, count=count))
+            details, size = replays and not dry_run, 300 if dry_run else 25
+            for page in failures.scan(self._store, wanted, details=details, size=size, oldest_first=True):
+                if replays:
+                    page = [
+                        kept for kept in page if kept.info.can_replay and (dry_run or kept.info.argsrepr is not None)
+                    ]
+                done = len(page if dry_run else self._replay(page) if replays else self._discard(page))
+                count += done
+                if progress:
+                    progress(done)
+        return count
+
+    def replay_all(
+        self,
+        tenant: TenantId | None = None,
+        *,
+        queue: str | None = None,
+        task: Any = None,
+        error: str | None = None,
+        since: Since = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """Replays the failures that match and have their messages, and returns the count. It is safe to run again."""
+        return self._take_all("replay_all", self._failures(tenant, queue, task, error, since), dry_run, progress)
+
+    def discard_all(
+        self,
+        tenant: TenantId | None = None,
+        *,
+        queue: str | None = None,
+        task: Any = None,
+        error: str | None = None,
+        since: Since = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """Discards the failures that match, and returns the count."""
+        return self._take_all("discard_all", self._failures(tenant, queue, task, error, since), dry_run, progress)

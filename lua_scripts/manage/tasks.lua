@@ -1,0 +1,82 @@
+#!lua flags=allow-oom
+-- Lists some of a scope's jobs, with bounded work. Changes nothing.
+--
+-- request: { scope, state, text, limit, part, source, cursor }; the middle ones may be false
+--   text    only jobs whose id or message has it
+--   part    'running', for which `source` has job numbers; or 'waiting' or 'scheduled', for which it has queues;
+--           or 'id', for which it is a task id
+--   cursor  { queue, bound in the catalogue, and inside a lane the last job's place and number }
+-- Returns { rows, cursor }, then each row's message. The cursor is false once the source is done with.
+local covers = require('lib.scopes')
+local lanes, jobs, reasons, listing =
+  require('lib.lanes'), require('lib.jobs'), require('lib.reasons'), require('lib.listing')
+
+local scope, state, text, limit, part, source, cursor = unpack(cmsgpack.unpack(ARGV[1]))
+local MOST_STEPS, MOST_BYTES = 400, 1048576
+local rows, reply, steps, bytes = {}, { false }, 0, 0
+
+local function step()
+  steps = steps + 1
+  return steps <= MOST_STEPS and #rows < limit and bytes < MOST_BYTES
+end
+
+local function consider(number, job, lane)
+  local message = text and jobs.message(number)
+  bytes = bytes + #(message or '')
+  if text and not (job.id:find(text, 1, true) or job.extra.body or message:find(text, 1, true)) then return end
+  local row = reasons(job, lane)
+  if state and row.state ~= state then return end
+  row.id, row.job, row.body, row.started_at = job.id, number, job.extra.body, job.started
+  rows[#rows + 1], reply[#reply + 1] = row, jobs.message(number)
+  bytes = bytes + #reply[#reply]
+end
+
+-- Returns the cursor if it had to stop.
+local function walk(queue, low, place, number)
+  local key = listing.catalogue(part)
+  while true do
+    local member, lane = listing.next_lane(key, queue, scope, low, step)
+    if member == nil then return end
+    if not member then return { queue, lane, place, number } end
+    if low ~= '[' .. member then
+      place, number = nil, nil
+    end
+    local most = math.max(text and MOST_STEPS - steps or limit - #rows, 1)
+    local page = covers(scope, lane) and listing.jobs(lane, part == 'scheduled', place, number, most) or {}
+    low = '[' .. member
+    for _, each in ipairs(page) do
+      if not step() then return { queue, low, place, number } end
+      local job = jobs.find(each)
+      place, number = string.format('%d', job.place), each
+      consider(each, job, lane)
+    end
+    if #page < most then
+      low, place, number = '(' .. member, nil, nil
+    end
+  end
+end
+
+local following = false
+if part == 'id' then
+  for _, number in ipairs(jobs.with_id(source)) do
+    consider(number, jobs.find(number), lanes.find(jobs.find(number).lane))
+  end
+elseif part == 'running' then
+  for _, number in ipairs(source) do
+    if not step() then break end
+    local job = jobs.find(number)
+    following = { number }
+    if job and job.worker and covers(scope, lanes.find(job.lane)) then consider(number, job, lanes.find(job.lane)) end
+  end
+else
+  for _, queue in ipairs(source) do
+    local low, place, number = '[' .. queue .. '\0', nil, nil
+    if cursor and cursor[1] == queue then
+      low, place, number = unpack(cursor, 2, 4)
+    end
+    following = walk(queue, low, place, number) or false
+    if following then break end
+  end
+end
+reply[1] = cmsgpack.pack({ rows, following })
+return reply
