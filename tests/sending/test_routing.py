@@ -1,15 +1,19 @@
 """A task goes where plain Celery sends it, and starts in the order that its broker would give."""
 
+import re
+
 import pytest
 from celery import Celery
 from celery.exceptions import Reject
 from kombu import Exchange, Queue
+from prometheus_client import CollectorRegistry
 
 from celery_tenancy import Draining, TenantTask
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.sending.backlog import rank_of
+from celery_tenancy.surfaces.metrics import TenancyCollector
 from tests.conftest import rabbit
-from tests.harness.processes import PATIENCE, until
+from tests.harness.processes import PATIENCE, ROOT, until
 
 on_rabbitmq = pytest.mark.parametrize("backlog", [rabbit("classic")], indirect=True)
 
@@ -159,3 +163,17 @@ def test_a_tiers_queue_takes_every_option_of_a_queue_that_only_the_call_names():
     options = {"message_ttl": 1.0, "expires": 9.0, "max_length": 5, "max_priority": 3, "auto_delete": True}
     declared = extension_of(app).queues.declaration("jobs.free", Queue("jobs", **options))
     assert {name: getattr(declared, name) for name in options} == options
+
+
+def test_the_manuals_autoscaling_query_counts_a_tiers_own_queue(make_fleet):
+    fleet, registry = make_fleet(tenancy_tiers={"pro": {"queue": "pro"}}), CollectorRegistry()
+    registry.register(TenancyCollector(fleet.app))
+    for _ in range(100):
+        fleet.keyed.delay("acme")
+    query = re.search(r"query: sum\((.*)\)", (ROOT / "docs/operating.rst").read_text())[1]
+    terms = [re.fullmatch(r'(\w+)(?:\{queue="(.*)"\})?', term).groups() for term in query.split(" + ")]
+    samples = [sample for family in registry.collect() for sample in family.samples]
+    counted = [
+        s.value for name, queue in terms for s in samples if s.name == name and queue in (None, s.labels["queue"])
+    ]
+    assert sum(counted) == 100
