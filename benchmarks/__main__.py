@@ -1,6 +1,6 @@
 import click
 
-from . import aborts, broker_backlog, chart, fairness, operating, rates, sending, slots, throughput
+from . import aborts, async_tasks, broker_backlog, chart, fairness, operating, rates, resolver, sending, slots, throughput
 from .bench import results
 
 BENCHMARKS = {
@@ -10,6 +10,7 @@ BENCHMARKS = {
         *(throughput.tenants, fairness.noisy_neighbour, fairness.shares, fairness.idle, fairness.recovery),
         *(rates.rate_limits, rates.shared_limit, rates.limiter, aborts.abort_latency, aborts.abort_check),
         *(slots.slots, operating.operating, broker_backlog.broker_backlog),
+        *(async_tasks.async_tasks, resolver.resolver),
     )
 }
 
@@ -18,7 +19,7 @@ BENCHMARKS = {
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
 @click.option("--chart", "chart_path", type=click.Path(), help="Draw throughput and sending into this SVG file.")
 def main(names, chart_path):
-    """Runs the named benchmarks, or all of them, which takes about 25 minutes."""
+    """Runs the named benchmarks, or all of them, which takes about 45 minutes."""
     for name in names or BENCHMARKS:
         click.secho(name, bold=True)
         BENCHMARKS[name]()

@@ -30,7 +30,7 @@ from .tasks.base import AbortableTask, RateLimitedTask, TenantTask
 from .tasks.logs import TenantLogFilter
 from .tasks.typed import tenant_task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AbortSignal",
