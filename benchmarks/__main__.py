@@ -1,6 +1,19 @@
 import click
 
-from . import aborts, async_tasks, broker_backlog, chart, fairness, operating, rates, resolver, sending, slots, throughput
+from . import (
+    aborts,
+    async_tasks,
+    broker_backlog,
+    chart,
+    fairness,
+    operating,
+    rates,
+    repairing,
+    resolver,
+    sending,
+    slots,
+    throughput,
+)
 from .bench import results
 
 BENCHMARKS = {
@@ -10,7 +23,7 @@ BENCHMARKS = {
         *(throughput.tenants, fairness.noisy_neighbour, fairness.shares, fairness.idle, fairness.recovery),
         *(rates.rate_limits, rates.shared_limit, rates.limiter, aborts.abort_latency, aborts.abort_check),
         *(slots.slots, operating.operating, broker_backlog.broker_backlog),
-        *(async_tasks.async_tasks, resolver.resolver),
+        *(async_tasks.async_tasks, resolver.resolver, repairing.replaying, repairing.usage_cost),
     )
 }
 
