@@ -95,9 +95,13 @@ class Fleet:
 
     def advance(self, duration: Duration) -> None:
         """Moves the clock, and runs nothing."""
-        self._driver.clock.move_to(self._after(duration))
+        self._move_to(self._after(duration))
         self._follow_app().node.lease.routine.poke()
         self._driver.work()
+
+    def _move_to(self, moment: int) -> None:
+        self._driver.clock.move_to(moment)
+        (self._worker or self._follow_app()).node.tier_refresh.catch_up()
 
     def run(self, *, throw: bool = True, limit: int | None = None, duration: Duration = 0) -> list[TaskRun]:
         """Runs all that may start now, one task at a time, and all that those tasks set off.
@@ -181,7 +185,7 @@ class Fleet:
             if self._follow_app() is worker and not (self._messages and self._messages[0][0] <= driver.clock.now):
                 if driver.clock.now >= until:
                     return None
-                driver.clock.move_to(int(then))
+                self._move_to(int(then))
 
     def _execute(self, request: Any, tenant: str | None, queue: str, execute: Callable[[], object]) -> TaskRun:
         tenant = tenant or carried_tenant(request.request_dict) or None

@@ -163,8 +163,7 @@ def test_a_new_plan_reaches_the_tasks_that_wait(production):
         shop.deliver.delay("acme")
         assert fleet.tenancy.tenant("acme").tier == "free"
         fleet.advance(31)
-        shop.deliver.delay("acme")
-        assert [run.tenant.tier for run in fleet.run()] == ["pro"] * 3
+        assert [run.tenant.tier for run in fleet.run()] == ["pro"] * 2
 
 
 def test_retries_and_countdowns_wait_for_the_clock(shop, fleet):
