@@ -1,9 +1,10 @@
 """Runs many seeds: ``python -m tests.promises --seeds 2000``."""
 
 import argparse
+import os
+import signal
 import sys
 import tempfile
-import time
 import traceback
 from collections import defaultdict
 
@@ -20,6 +21,8 @@ def main():
     parser.add_argument("--kind", choices=sorted({kind.__name__ for kind in KINDS}), help="skip the other seeds")
     parser.add_argument("--events", type=int, default=25, help="how many to show, if a single seed is run and fails")
     options = parser.parse_args()
+    # So that a run that is cut short still stops its Redis, and says how far it got.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     failed, parts, starts = defaultdict(list), [], 0
     with tempfile.TemporaryDirectory() as folder:
         server = RedisServer(folder)
@@ -41,9 +44,11 @@ def main():
                     print(f"seed {seed} ({scenario.kind}): {text}", flush=True)
                 else:
                     parts.append(trial.part)
-            seconds = time.process_time() + server.cpu_seconds()
+        except KeyboardInterrupt:
+            print(f"Stopped at seed {seed}.")
         finally:
             server.kill()
+    seconds = sum(os.times()[:4])
     total = len(parts) + sum(map(len, failed.values()))
     print(f"{len(parts)} of {total} seeds kept every promise: {starts} starts, in {seconds:.0f} s of CPU.")
     if parts:

@@ -199,6 +199,8 @@ class Judge:
             reference = self.reference(charge) if parts else reference
             # One run or one window more is no part of a rate.
             grace = 0 if self.scenario.bystander else self.beat
+            # Which tasks and slots a dying worker takes with it is luck, and they come back within two leases.
+            grace += 2 * self.scenario.lease * play.has_stranded
             last = max(job.ended_at for job in reference.books.jobs if not job.is_open)
             until = self.scenario.horizon - grace if self.scenario.horizon else last
             done, possible = self._amount(play, until + grace), self._amount(reference, until)

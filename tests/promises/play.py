@@ -45,6 +45,7 @@ class Play:
         #: Until then, a wake-up may go to a frozen worker.
         self.frozen_until = 0
         self.streams_ended_at = None
+        self.has_stranded = False
         self._events, self._serials, self._open = [], itertools.count(), {}
 
     def _at(self, moment, call, *details):
@@ -284,6 +285,7 @@ class Play:
             self._vacate(run)
             run.job.state, run.job.deaths = "stranded", run.job.deaths + 1
             self.books.stranded.update(run.slots)
+            self.has_stranded = True
             self._at(self.now + 2 * self.scenario.lease, self._reap, run, run.job.runs)
         self.join(machine.queues, machine.slots)
         return machine
