@@ -36,6 +36,7 @@ from ..broker_backlog.source import BrokerSource
 from ..control.commands import Commands
 from ..control.endings import Endings
 from ..control.results import Results
+from ..migration.upgrade import Upgrade
 from ..model.errors import ConfigurationError, FormatError
 from ..model.outcomes import Cancelled
 from ..model.text import counted
@@ -111,6 +112,8 @@ class Node:
         watchdog = Watchdog(own_store, worker, ledger, dispatcher, settings.lease / 2, housekeeper.announce)
         self.lease = Lease(own_store, worker, ledger, watchdog, settings.lease, self._on_renewal)
         self._preemption, self._timings = Preemption(own_store, ledger), TimingReporter(store, ledger)
+        self.upgrade = Upgrade(app, settings.lease)
+        self.upgrading = Routine("The upgrade", self.upgrade.step)
         launcher = Launcher(consumer, dispatcher, housekeeper.conclude)
         parts: dict[str, Any] = {
             "dispatcher": dispatcher,
@@ -148,7 +151,7 @@ class Node:
     @property
     def routines(self) -> tuple[Routine, ...]:
         parts = self.lease, self.adoption, self.housekeeper, self._preemption, self._timings
-        return self.dispatcher.pump, self.dispatcher.flusher, *(part.routine for part in parts)
+        return self.dispatcher.pump, self.dispatcher.flusher, self.upgrading, *(part.routine for part in parts)
 
     def start(self, *, threads: bool = True) -> None:
         """Called for each connection to the broker. Without ``threads``, the caller steps the ``routines``."""
@@ -160,6 +163,8 @@ class Node:
                 self._check_server()
             with contextlib.suppress(OperationalError):
                 self._on_renewal(work.renew(self._store, self.worker, lease=self._lease_seconds))
+                # A backlog that can be moved in a moment starts in just its order.
+                self.upgrade.catch_up(seconds=2)
             if threads:
                 self._start_threads()
         self.dispatcher.active = not self.shutting_down
@@ -172,7 +177,7 @@ class Node:
             abort_channel.listen(self.ledger.channel)
         self.tier_refresh.start()
         self.lease.routine.start_thread(self._preemption.routine, native=True)
-        self.housekeeper.routine.start_thread(self.dispatcher.flusher, self._timings.routine)
+        self.housekeeper.routine.start_thread(self.dispatcher.flusher, self._timings.routine, self.upgrading)
         self.adoption.routine.start_thread()
         if not consumer.hub:
             self.dispatcher.pump.start_thread()

@@ -12,6 +12,8 @@ from kombu.utils.functional import maybe_list
 from ..app.connections import is_redis
 from ..app.extension import extension_of
 from ..compat import private
+from ..migration import old
+from ..migration.upgrade import Upgrade
 from ..model.errors import ConfigurationError
 from ..model.rates import parse_celery_rate
 from ..model.scopes import Scope
@@ -41,7 +43,7 @@ class Commands:
     def __init__(self, app: Any) -> None:
         extension = extension_of(app)
         self._app, self._store, self._queues = app, extension.store, extension.queues
-        self._in_broker = extension.backlog.in_broker
+        self._in_broker, self._upgrade = extension.backlog.in_broker, Upgrade(app)
         self._endings = Endings(app, self._store, self._queues, Results(app), extension.settings.lease)
 
     def revoke(self, marks: Sequence[str]) -> list[str]:
@@ -52,14 +54,16 @@ class Commands:
 
     def evict(self, scope: Scope, how: str, progress: Progress | None = None) -> int:
         """Takes every job out first, so that none starts while results are being written."""
+        self._upgrade.require_moved(scope)
         taken, queues = removal.evict(self._store, scope, how)
         self._endings.store_results(queues, progress)
         return taken
 
     def cancel_all(self, scope: Scope, progress: Progress | None) -> int:
+        self._upgrade.require_moved(scope)
         # In this order, or the slots that the aborted tasks free would go to the waiting ones.
         taken, queues = removal.evict(self._store, scope, "cancel")
-        aborted = removal.abort_running(self._store, scope)
+        aborted = removal.abort_running(self._store, scope) + self._upgrade.abort_running(scope)
         self._endings.store_results(queues, progress)
         # A running task may have sent its retry in between.
         return taken + aborted + self.evict(scope, "cancel", progress)
@@ -94,5 +98,5 @@ def has_store(app: Any) -> bool:
     if extension.in_use:
         return not app.conf.task_always_eager
     with contextlib.suppress(OperationalError, ConfigurationError):
-        return is_redis(extension.broker) and reports.is_in_use(extension.store)
+        return is_redis(extension.broker) and (reports.is_in_use(extension.store) or old.is_in_use(extension.store))
     return False

@@ -5,9 +5,11 @@ from __future__ import annotations
 import getpass
 import os
 import socket
+from functools import cached_property
 from typing import Any
 
 from ..app.extension import extension_of
+from ..migration.upgrade import Upgrade
 from ..model.errors import ConfigurationError, NotFound
 from ..model.history import Action
 from ..model.scopes import Scope
@@ -35,8 +37,13 @@ class Operator:
         self.app, self._user = app, user
         self._extension = extension_of(app)
 
+    @cached_property
+    def _upgrade(self) -> Upgrade:
+        return Upgrade(self.app)
+
     @property
     def _store(self) -> Store:
+        self._upgrade.keep_up()
         return self._extension.store
 
     def _queue_name(self, queue: str) -> str:

@@ -17,7 +17,9 @@ from .operator import Operator
 class SlotControls(Operator):
     def _processor(self, name: Any) -> SlotProcessor:
         processors = processors_of(self.app)
-        return processors[choose("Slot processor", getattr(name, "name", name), processors, NotFound)]
+        name = choose("Slot processor", getattr(name, "name", name), processors, NotFound)
+        self._upgrade.take_processor(name)
+        return processors[name]
 
     def slots(self) -> list[SlotInfo]:
         now = reports.now(self._store)

@@ -148,6 +148,7 @@ class Tenancy(Repairs, Accounts, SlotControls):
     def doctor(self) -> list[Finding]:
         intervals = {name: tick_interval(processor) for name, processor in processors_of(self.app).items()}
         findings = doctor.examine(self._store, self.queues(), self.slots(), intervals)
+        findings += self._upgrade.findings()
         rows, size = history.usage_size(self._store, self._days(None))
         if rows:
             problem = f"Usage has {counted(rows, 'row')}, which take {size / 1000:,.1f} kB of Redis's memory."
@@ -263,3 +264,10 @@ class Tenancy(Repairs, Accounts, SlotControls):
             raise TenancyError("There is nothing to release: with this backlog, tasks already wait in the broker.")
         self._log("release", queue=queue, count=released)
         return released
+
+    def finish_upgrade(self) -> bool:
+        """Shuts the previous release out of the store now. Returns False if there is no upgrade to finish."""
+        finished = self._upgrade.finish()
+        if finished:
+            self._log("finish_upgrade")
+        return finished

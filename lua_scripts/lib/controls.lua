@@ -12,6 +12,7 @@ end
 local function prefetch(ids)
   for index, packed in ipairs(redis.call('HMGET', KEY, unpack(ids))) do
     if known[ids[index]] == nil then known[ids[index]] = packed and cmsgpack.unpack(packed) end
+    if store.upgrading then known[ids[index]] = require('migrate.controls').read(ids[index], known[ids[index]]) end
   end
 end
 
@@ -23,6 +24,7 @@ end
 
 -- An empty record is deleted.
 function controls.put(id, set)
+  if store.upgrading then require('migrate.controls').write(id, set) end
   local before = redis.call('HGET', KEY, id)
   store.drains = store.drains + (set.draining and 1 or 0) - (before and cmsgpack.unpack(before).draining and 1 or 0)
   known[id] = next(set) and set or false
@@ -31,7 +33,7 @@ function controls.put(id, set)
   else
     redis.call('HDEL', KEY, id)
   end
-  store.controls = redis.call('HLEN', KEY)
+  store.controls = redis.call('HLEN', KEY) + (store.upgrading and 1 or 0)
 end
 
 -- The id of a scope that covers this work, and has `flag` ('paused' or 'draining') set.

@@ -53,6 +53,7 @@ function endings.withdraw(number, job, verdict)
   jobs.unindex(number, job, lane)
   endings.cancel(number, job, lane, verdict)
   if lane.kind == 'broker' then lapses.put('n' .. number, store.now + BROKER_MEMORY, verdict) end
+  if lane.kind == 'broker' and store.upgrading then require('migrate.jobs').withdraw_message(number) end
 end
 
 function endings.queue_names()

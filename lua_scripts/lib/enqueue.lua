@@ -87,7 +87,7 @@ local function refusal(specs, sent, options, is_guarded)
     if extra and extra.body and redis.call('EXISTS', records.prefix .. extra.body) == 0 then return { 'evicted' } end
   end
   if not is_guarded then return end
-  local has_guard = require('lib.store').drains > 0
+  local has_guard = require('lib.store').drains > 0 or require('lib.store').upgrading
   for index = 1, #specs do
     has_guard = has_guard or specs[index].terms.max_backlog or specs[index].terms.enqueue_limit
   end

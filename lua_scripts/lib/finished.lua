@@ -22,10 +22,10 @@ function finished.find(id)
   return record and record.at + ttl > store.now and record.serial > store.finished - most and record or nil
 end
 
--- `lane` needs only its queue, tenant and task.
-function finished.add(id, number, lane, state)
+-- `lane` needs only its queue, tenant and task. `at` is by default now.
+function finished.add(id, number, lane, state, at)
   store.finished, ids[#ids + 1] = store.finished + 1, id
-  local packed = struct.pack('dd', store.finished, store.now)
+  local packed = struct.pack('dd', store.finished, at or store.now)
     .. cmsgpack.pack(lane.queue, lane.tenant, lane.task, state, number)
   records.write(work, 'd' .. id, packed)
 end

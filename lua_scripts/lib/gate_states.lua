@@ -37,6 +37,7 @@ function states.get(id)
       pace = pace,
     }
     known[id] = state
+    if store.upgrading then require('migrate.gates').read(id, state) end
   end
   return state
 end
@@ -70,6 +71,7 @@ end
 records.before_commit(function()
   for id in pairs(changed) do
     local state = known[id]
+    if store.upgrading then require('migrate.gates').write(id, state) end
     if state.line and state.line.visit_at ~= state.line.timer then set_timer(id, state.line) end
     local lapses_at = (state.slots or state.line) and store.NEVER
       or math.max(

@@ -98,6 +98,7 @@ function gates.of(lane, job)
     end
   end
   if tenant.hold_until > store.now then list[#list + 1] = { id = gates.hold_id(lane), may_hold = true } end
+  if store.upgrading then require('migrate.gates').extend(list, lane, job) end
   return list, terms, note_rivals(list, lane), task
 end
 

@@ -4,6 +4,7 @@ local rules, tenants = require('lib.rules'), require('lib.tenants')
 local guards = {}
 
 local function is_full(tenant, count, most)
+  if require('lib.store').upgrading then count = count + require('migrate.counts').backlog(tenant.id) end
   return tenant.waiting + tenant.scheduled + tenant.blocked + count > most
 end
 

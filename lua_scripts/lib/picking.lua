@@ -55,7 +55,7 @@ end
 -- Among many tenants, changing from one to the next costs more than a tiny task takes. So a turn is as many tasks
 -- as fit in TURN, while that stays a small part of one round of the tenants.
 local function turn_length(claim, queue, flow, lane)
-  if not (queue.by_time and flow.only) or lane.kind or lane.turn then return 1 end
+  if not (queue.by_time and flow.only) or lane.kind or lane.turn or store.upgrading then return 1 end
   local length = math.min(TURN / (flow.estimate or queue.estimate), queue.size / 8, claim.free, lane.waiting)
   return length < 2 and 1 or math.floor(length)
 end
@@ -126,6 +126,8 @@ local function try(claim, queue, flow, lane)
   local job = jobs.find(lane.head)
   if job.extra.expires and job.extra.expires <= store.now then
     require('lib.endings').withdraw(lane.head, job, 'expired')
+  elseif store.upgrading and require('migrate.jobs').is_revoked(job) then
+    require('lib.endings').withdraw(lane.head, job, 'revoked')
   elseif is_stale then
     -- The worker works out its new lane, which takes none of its slots.
     hand_out(claim, lane, first, 1, NONE, flow.tier)

@@ -7,6 +7,7 @@
 --   controls    how many pauses, drains and changed limits there are, and `drains` how many of those are drains
 --   endings     how many jobs are owed a result
 --   finished    how many tasks have ever finished, and `forgotten` how many of their records were dropped
+--   upgrading   set only while format 1 is open too; see `migrate.opening`
 local records = require('lib.records')
 
 local FORMAT, LAYOUT, NEVER = '2', 'ddddddddd', 1e15
@@ -15,7 +16,7 @@ local meta = records.meta
 if meta.packed.store == nil then records.prefetch(meta, { 'format', 'store', 'offset', 'stopped_at' }) end
 local stored = meta.packed
 
-if stored.format and stored.format ~= FORMAT then
+if stored.format ~= FORMAT and stored.format and stored.format ~= '1' then
   error({
     err = 'TENANCYFORMAT The store has format '
       .. stored.format
@@ -66,5 +67,7 @@ records.before_commit(function()
     )
   )
 end)
+
+if stored.format ~= FORMAT then require('migrate.opening')(store, now - (stored.offset or 0)) end
 
 return store

@@ -17,6 +17,7 @@ local function decode_tenant(packed, id)
   local waiting, listed, scheduled, blocked, running, held, used, used_at, hold_until, resolved_at, asked_at, queues,
     resolved, set =
     unpack_all(packed)
+  if store.upgrading then set = require('migrate.controls').read_tenant(id, set) end
   return {
     id = id,
     waiting = waiting,

@@ -13,6 +13,8 @@ while #found < #marks and budget > 0 do
   local mark, resumed = marks[#found + 1], cursor ~= '0'
   local id = mark:match('^id:(.*)')
   endings.remember_revoke(mark)
+  local in_format_1 = require('lib.store').upgrading and require('migrate.jobs').revoke(mark) or 0
+  if in_format_1 == 'more' then break end
   local numbers
   cursor, numbers = unpack(redis.call('SSCAN', records.prefix .. 'live:' .. mark, cursor, 'COUNT', '50'))
   numbers[#numbers + 1] = id and records.read(records.work, 'i' .. id) or nil
@@ -20,9 +22,9 @@ while #found < #marks and budget > 0 do
     local job = jobs.find(number)
     if job.lane then endings.withdraw(number, job, 'revoked') end
   end
-  budget = budget - math.max(#numbers, 1)
+  budget = budget - math.max(#numbers + in_format_1, 1)
   if cursor == '0' then
-    found[#found + 1] = (resumed or numbers[1]) and 'cancelled'
+    found[#found + 1] = (resumed or numbers[1] or in_format_1 > 0) and 'cancelled'
       or id and require('lib.finished').find(id) and 'finished'
       or 'unknown'
   end

@@ -10,4 +10,6 @@ for _, number in ipairs(jobs.with_id(id)) do
   local candidate = jobs.find(number)
   if not job or candidate.worker then job = candidate end
 end
-return cmsgpack.pack(job and require('lib.reasons')(job, lanes.find(job.lane)) or finished.find(id) or false)
+local in_format_1 = not job and require('lib.store').upgrading and require('migrate.jobs').status(id)
+return cmsgpack.pack(job and require('lib.reasons')(job, lanes.find(job.lane)) or in_format_1 or finished.find(id)
+  or false)

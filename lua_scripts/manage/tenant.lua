@@ -19,6 +19,7 @@ for field, value in pairs(overrides) do
   set.overrides[field] = { value = value, till = ttl and store.now + ttl or store.NEVER }
 end
 terms.prune(tenant)
+if store.upgrading then require('migrate.controls').write_tenant(tenant) end
 terms.apply(id)
 tenants.linger(id, ttl or nil)
 terms.announce_change()

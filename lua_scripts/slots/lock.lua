@@ -8,6 +8,7 @@ local records, store = require('lib.records'), require('lib.store')
 local call, encode, decode, prefix = redis.call, cmsgpack.pack, cmsgpack.unpack, records.prefix
 local now = math.floor(store.now)
 local name, holder, patience = unpack(decode(ARGV[1]))
+if store.upgrading and not require('migrate.slots').take(name) then return { encode(false) } end
 local key = prefix .. 'slots:' .. name
 local state = call('HMGET', key, 'holder', 'held_until', 'epoch', 'paused', 'progress')
 

@@ -68,7 +68,7 @@ local function answer_for_missing(number, id)
   if verdict then lapses.put('n' .. number, now + RESEND_MEMORY, verdict) end
   if verdict or lapses.get('vid:' .. id) then return { 'cancelled', verdict or 'revoked' } end
   local record = require('lib.finished').read(id)
-  if not record or record.number ~= number then return { 'file' } end
+  if not record or record.number ~= number then return require('migrate.jobs').answer(number, id) or { 'file' } end
   return record.state == 'CANCELLED' and { 'cancelled', 'revoked' } or { 'duplicate' }
 end
 
@@ -78,7 +78,7 @@ local function run(job, lane, tier, back_at)
 end
 
 local function answer(worker, number, id, ticket)
-  local job = jobs.find(number)
+  local job = jobs.find(number) or store.upgrading and require('migrate.jobs').pull(number)
   if not job or job.id ~= id or not job.lane then return answer_for_missing(number, id) end
   local lane, extra = lanes.open(job.lane), job.extra
   local queue, tier = queues.find(lane.queue), tenants.of(lane).tier
@@ -90,6 +90,9 @@ local function answer(worker, number, id, ticket)
   if extra.expires and extra.expires <= now then
     require('lib.endings').withdraw(number, job, 'expired')
     return { 'cancelled', 'expired' }
+  elseif store.upgrading and require('migrate.jobs').is_revoked(job) then
+    require('lib.endings').withdraw(number, job, 'revoked')
+    return { 'cancelled', 'revoked' }
   end
   local in_force = policies.in_force(queue, lane.task)
   if not in_force or lane.shape ~= in_force.shape then

@@ -212,3 +212,13 @@ def release(queue: str | None, yes: bool, as_json: bool) -> None:
     with progress_bar("Releasing", total) as advance:
         count = api.release(queue=queue, progress=advance)
     answer(as_json, count, f"Released {counted(count, 'task')} to the broker.")
+
+
+@tenancy.command("finish-upgrade")
+@yes_option
+@json_option
+def finish_upgrade(yes: bool, as_json: bool) -> None:
+    """Shut the previous release out of the store."""
+    confirm("Senders and limiters of the previous release will get errors from now on. Go on?", yes)
+    finished = open_tenancy().finish_upgrade()
+    answer(as_json, finished, "The upgrade is finished." if finished else "There is no upgrade to finish.")

@@ -1,0 +1,1 @@
+"""The upgrade from stored format 1. ``docs/upgrading.rst`` says what it promises."""
