@@ -45,6 +45,29 @@ def test_a_poison_task_among_a_thousand_fails_alone(make_fleet, pool, victim):
     assert not fleet.history("errback")
 
 
+def test_a_plain_task_does_not_start_beside_a_suspect(make_fleet):
+    fleet = make_fleet(other={"max_deliveries": 2}, tenancy_lease=1)
+    doomed = fleet.worker()
+    fleet.other.delay("suspect", gate="cleared")
+    fleet.work.delay("neighbour", gate="killed")
+    fleet.wait("start", 2)
+    doomed.kill()
+    fleet.open("killed")
+    reaper = fleet.worker("-Q", "elsewhere")
+    until(lambda: not fleet.tenancy.queue("celery").running, "the lease to run out")
+    reaper.stop()
+    worker = fleet.worker(tenancy_lease=600)
+    fleet.wait("start", 2, label="suspect")
+    plain = fleet.plain.delay("plain")
+    worker.wait_for_log(f"plain[{plain.id}] received")
+    # The loop has come round again by the time that it has answered twice.
+    for _ in range(2):
+        assert plain.id not in fleet.wait_active(worker)
+    assert "plain" not in fleet.labels()
+    fleet.open("cleared")
+    assert plain.get(30) == "plain"
+
+
 def test_a_message_that_cannot_be_unpacked_fails_alone(make_fleet, monkeypatch):
     fleet = make_fleet(tenancy_tiers={"free": {"concurrency": 1}})
     with monkeypatch.context() as patch:

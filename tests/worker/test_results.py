@@ -178,9 +178,8 @@ def test_a_limit_outlasts_the_eviction_of_keys_that_expire(make_fleet):
     client.config_set("maxmemory", 1)
     until(lambda: not client.info("keyspace")["db0"]["expires"], "all that can be evicted to go")
     client.config_set("maxmemory", 0)
-    over = fleet.limited.delay()
-    until(lambda: fleet.status(over).reason or len(fleet.history("start")) > 3)
-    assert len(fleet.history("start")) == 3
+    fleet.limited.delay()
+    assert len(fleet.settled()) == 3
 
 
 def test_on_a_full_redis_results_are_stored_and_clear_works(make_fleet):
