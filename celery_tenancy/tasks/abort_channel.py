@@ -106,10 +106,12 @@ def take_census(channel: str, pids: Iterable[int]) -> Census:
 
 
 def _census_answer() -> bytes:
-    rows = [
-        (ticket, outcome and type(outcome).__name__, outcome and vars(outcome), seconds)
-        for ticket, outcome, seconds in list(recent)
-    ]
+    rows: list[tuple[object, ...]] = []
+    for ticket, outcome, seconds in reversed(list(recent)):
+        if rows and isinstance(outcome, outcomes.Failed):
+            # A datagram has room for one traceback, not for many.
+            outcome = outcomes.Failed(outcome.error)
+        rows.append((ticket, outcome and type(outcome).__name__, outcome and vars(outcome), seconds))
     return pack((os.getpid(), rows))
 
 
