@@ -5,16 +5,8 @@ from .setups import SETUPS
 
 #: Set-ups and faults that the package does not pass yet. They run only when named. Delete a name to switch it on.
 NOT_BY_DEFAULT = {
-    "bad_header",
     "cluster",
-    "empty_redis",
-    "evict",
-    "frozen_primary",
-    "kill_group",
     "lose_all_replies",
-    "poison",
-    "reuse_id",
-    "sigterm_in_outage",
     "unplanned_failover",
 }
 
