@@ -94,7 +94,11 @@ class Launcher:
             decoded=True,
         )
         # Celery works these out in the task's process, at several times the cost.
-        request.request_dict["headers"] = {name: headers[name] for name in headers.keys() - CELERYS_HEADERS} or None
+        own = {name: headers[name] for name in headers.keys() - CELERYS_HEADERS}
+        # Datadog and Sentry put theirs one level down.
+        if isinstance(nested := headers.get("headers"), dict):
+            own.update(nested)
+        request.request_dict["headers"] = own or None
         # A retry goes where this says, and from there to the tenant's tier as it is then.
         request.delivery_info.update(exchange="", routing_key=queue)
         return request
