@@ -61,7 +61,7 @@ PATCHES = (
     Patch(IMPORT, celery.Celery, "register_task", declarations.checked),
     Patch(IMPORT, celery.Celery, "__reduce_keys__", pickling.reduce_keys),
     Patch(IMPORT, trace, "build_tracer", tracing.build_tracer),
-    Patch(IMPORT, consumer_module, "build_tracer", tracing.build_tracer),
+    Patch(IMPORT, consumer_module, "build_tracer", tracing.build_consumers_tracer),
     Patch(IMPORT, AMQP, "_create_task_sender", capture.create_task_sender),
     Patch(IMPORT, private.Chain, "run", canvas.chain_run),
     Patch(IMPORT, private.Chain, "set", canvas.set_options),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from celery.app import trace
+
 from ..app.extension import extension_of
 from ..tasks.base import AbortableTask
 
@@ -22,3 +24,10 @@ def build_tracer(original: Callable[..., Any], name: str, task: Any, *args: Any,
         return original(name, task, *args, **options)
     finally:
         task.acks_late = False
+
+
+def build_consumers_tracer(_original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The consumer's module imports the function by name, and the package imports that module early. Without this, the
+    pools that have no children would miss whatever wraps the function later, as ``sentry_sdk.init()`` does.
+    """
+    return trace.build_tracer(*args, **options)

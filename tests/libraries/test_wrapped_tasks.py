@@ -1,9 +1,11 @@
 """Nothing depends on who wraps a task, or in what order."""
 
 import functools
+import os
 
 import pytest
 from celery import Celery
+from celery.app import trace
 
 from celery_tenancy import TenantTask
 from tests.harness.scenarios import run_scenario, scenarios_in
@@ -48,3 +50,21 @@ def test_a_call_runs_under_its_own_tenant(wrap, wrapped, call):
     if wrapped == "the task":
         type(nest).__call__ = wrap(type(nest).__call__)
     assert nest(*"abc") == nest.apply([*"abc"]).get() == [*"abccba"]
+
+
+def wrap_the_tracer(project):
+    """As ``sentry_sdk.init()`` does, after the package's import."""
+    original = trace.build_tracer
+
+    def build_tracer(name, *args, **options):
+        project.note("tracer built", name=name)
+        return original(name, *args, **options)
+
+    if "FLEET_CONFIG" in os.environ:
+        trace.build_tracer = build_tracer
+
+
+def test_a_pool_without_children_uses_a_tracer_that_was_wrapped_later(make_fleet):
+    fleet = make_fleet(extend=f"{__name__}:wrap_the_tracer")
+    fleet.worker(pool="threads")
+    assert {"work", "plain"} <= {each.name for each in fleet.history("tracer built")}
