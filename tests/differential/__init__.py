@@ -1,0 +1,1 @@
+"""One table of scenarios, played on plain Celery and on both backlogs."""
