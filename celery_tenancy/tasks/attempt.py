@@ -40,6 +40,8 @@ class Attempt:
     costs: Costs | None = None
     #: What the task raised. Celery passes on a stand-in for an error that cannot be pickled.
     error: Exception | None = None
+    #: What ends its coroutine at the hard time limit. Celery never retries after that.
+    hard_limit: Exception | None = None
 
     def __init__(self, signal: AbortSignal, tenant: Tenant | None, grant: Grant | None = None) -> None:
         self.signal, self.tenant, self.grant = signal, tenant, grant

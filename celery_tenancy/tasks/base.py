@@ -207,7 +207,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
         max_retries: int | None = None,
         **options: Any,
     ) -> Any:
-        if isinstance(exc, Interruption):
+        if isinstance(exc, Interruption) or (isinstance(exc, Exception) and exc is _attempt(self).hard_limit):
             # From `except Exception as exc: self.retry(exc=exc)`. Waiting never spends a retry.
             raise exc
         _attempt(self).called_retry = True

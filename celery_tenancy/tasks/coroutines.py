@@ -73,7 +73,7 @@ def complete(awaitable: Awaitable[Any], *, is_body: bool = True, dump: Callable[
     run = Run(body)
     if attempt is None or attempt.grant is None or not is_body:
         return run.finish()
-    _set_time_limits(run, attempt.task)
+    _set_time_limits(run, attempt)
     signal = attempt.signal
     signal.on_terminate = terminate = partial(run.kill, Aborted(REVOKED))
     try:
@@ -119,7 +119,8 @@ def _in_this_context(body: Awaitable[T]) -> Awaitable[T]:
     return call()
 
 
-def _set_time_limits(run: Run[Any], task: Any) -> None:
+def _set_time_limits(run: Run[Any], attempt: Attempt) -> None:
+    task = attempt.task
     if hasattr(current_process(), "index"):
         return  # The prefork pool keeps the time, and interrupts the thread that waits.
     levels = (
@@ -131,7 +132,8 @@ def _set_time_limits(run: Run[Any], task: Any) -> None:
     if soft:
         run.cancel(SoftTimeLimitExceeded(soft), after=soft)
     if hard:
-        run.kill(TimeLimitExceeded(hard), after=hard)
+        attempt.hard_limit = error = TimeLimitExceeded(hard)
+        run.kill(error, after=hard)
 
 
 async def send_off_loop(send: Callable[[], T]) -> T:

@@ -144,6 +144,8 @@ def check_the_command_line_asks_about_an_idle_tenant():
     for words in (["status", "--tenant", account.pk], ["refresh-tier", account.pk]):
         done = subprocess.run(celery_command("shop", "tenancy", *map(str, words)), capture_output=True, text=True)
         assert "enterprise" in done.stdout, (words, done)
+    # Celery's own commands do not set Django up, and the resolver's module imports models.
+    subprocess.run(celery_command("shop", "purge", "-f"), check=True)
 
 
 def check_delay_on_commit_refuses_at_the_call_and_never_at_the_commit():

@@ -114,6 +114,7 @@ def make_app(config):
 
     task(name="sleeps")(sleeps)
     task(name="sleeps_briefly", soft_time_limit=0.2)(sleeps)
+    task(name="sleeps_again", autoretry_for=(Exception,), default_retry_delay=0, max_retries=1)(sleeps)
     return app
 
 

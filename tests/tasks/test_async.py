@@ -105,11 +105,11 @@ def test_a_soft_time_limit_cancels(fleet):
 
 
 def test_a_hard_time_limit_ends_a_coroutine_that_ignores_cancellation(fleet):
-    result = fleet.sleeps.apply_async(["stubborn"], time_limit=0.2)
+    result = fleet.sleeps_again.apply_async(["stubborn"], time_limit=0.2)
     with pytest.raises(TimeLimitExceeded):
         result.get(PATIENCE)
     if fleet.pool != "prefork":
-        assert fleet.history("end", id=result.id)
+        assert len(fleet.history("end", id=result.id)) == 1
     assert fleet.which_loop.delay().get(PATIENCE)
 
 
