@@ -33,7 +33,9 @@ def test_a_small_store_opens_whole(make_fleet):
     tenancy.resume("sleepy")
     tenancy.set_limit("slow", "10/s")
     assert [result_of(fleet, task_id) for task_id in ("paused", "held")] == [["sleepy", "free"], "held"]
-    finish(fleet)
+    assert fleet.cli("tenancy", "finish-upgrade", "--yes").stdout == "The upgrade is finished.\n"
+    assert fleet.redis.client.keys(f"{OLD}*") == [f"{OLD}meta".encode()]
+    assert not tenancy.finish_upgrade()
 
 
 def test_a_redis_backlog_opens_whole(make_fleet):
