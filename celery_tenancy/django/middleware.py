@@ -9,7 +9,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
 from celery import current_app
-from django.conf import settings  # type: ignore[import-untyped]
+from django.conf import settings
 from kombu.utils.imports import symbol_by_name
 
 from ..app.extension import extension_of

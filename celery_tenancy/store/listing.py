@@ -72,9 +72,8 @@ def _call(store: Store, *request: object) -> tuple[list[TaskInfo], Any]:
     return [_info(store, row, message) for row, message in zip(rows, messages, strict=True)], cursor
 
 
-def find(store: Store, task_id: str) -> TaskInfo | None:
-    infos, _ = _call(store, {}, False, False, 1, "id", task_id, False)
-    return infos[0] if infos else None
+def find(store: Store, task_id: str) -> list[TaskInfo]:
+    return _call(store, {}, False, False, 1, "id", task_id, False)[0]
 
 
 def tasks(
@@ -107,6 +106,7 @@ def tasks(
             parts[0],
             source,
             cursor,
+            in_arguments,
         )
         infos, cursor = _call(store, *request)
         found += [info for info in infos if not text or _matches(info, text, in_arguments)]

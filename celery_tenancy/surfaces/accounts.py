@@ -31,6 +31,10 @@ class Accounts(Operator):
         rows = history.usage(self._store, self._days(since), None if tenant is None else tenant_id(tenant))
         return sorted(rows, key=lambda row: (row.day, row.tenant or "", row.task))
 
+    def now(self) -> datetime:
+        """By Redis's clock, which every report goes by."""
+        return datetime.fromtimestamp(reports.now(self._store) / 1000, timezone.utc)
+
     def timings(self) -> list[Timings]:
         """How long tasks have waited and run, for each queue and tier, over all time."""
         return history.timings(self._store)

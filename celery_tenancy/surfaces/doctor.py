@@ -70,7 +70,7 @@ def _clashes(store: Store, workers: Sequence[Worker]) -> Iterator[Finding]:
         )
 
 
-def _slots(infos: Sequence[SlotInfo], tick_intervals: Mapping[str, float]) -> Iterator[Finding]:
+def _slots(infos: Sequence[SlotInfo], tick_intervals: Mapping[str, float], error_texts: bool) -> Iterator[Finding]:
     for info in infos:
         silent = info.last_tick is None or info.last_tick > 3 * tick_intervals[info.name] + 5
         if silent and not (info.finished or info.running):
@@ -81,22 +81,27 @@ def _slots(infos: Sequence[SlotInfo], tick_intervals: Mapping[str, float]) -> It
                 "Run celery beat with this app, and a worker for the processor's queue.",
             )
         if info.failed:
+            cause = f", the last with {info.failed[-1].error}" if error_texts else ""
             yield Finding(
                 "error",
-                f"{counted(len(info.failed), 'slot')} of {info.name!r} failed, the last with {info.failed[-1].error}.",
+                f"{counted(len(info.failed), 'slot')} of {info.name!r} failed{cause}.",
                 f"Mend the cause, then run: celery -A APP tenancy slots retry {info.name}",
             )
 
 
 def examine(
-    store: Store, queues: Sequence[QueueInfo], slots: Sequence[SlotInfo], tick_intervals: Mapping[str, float]
+    store: Store,
+    queues: Sequence[QueueInfo],
+    slots: Sequence[SlotInfo],
+    tick_intervals: Mapping[str, float],
+    error_texts: bool,
 ) -> list[Finding]:
     workers = reports.workers(store)
     findings = [
         *_redis(store),
         *_unserved(store, queues, workers),
         *_clashes(store, workers),
-        *_slots(slots, tick_intervals),
+        *_slots(slots, tick_intervals, error_texts),
     ]
     findings += [
         Finding(

@@ -22,7 +22,7 @@ from ..tasks.base import own_tasks
 LONGEST_LOGGED = 300
 
 
-def _local_user() -> str:
+def local_user() -> str:
     try:
         name = getpass.getuser()
     except (KeyError, OSError):
@@ -82,7 +82,7 @@ class Operator:
         def shown(value: object) -> str:
             return printable(str(value)[:LONGEST_LOGGED])
 
-        self._user = self._user or _local_user()
+        self._user = self._user or local_user()
         given = {name: shown(value) for name, value in details.items() if value is not None}
         history.log_action(self._store, user=shown(self._user), action=action, tenant=tenant, details=given)
 

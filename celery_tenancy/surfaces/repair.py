@@ -60,6 +60,10 @@ class Repairs(Operator):
 
     def task(self, task_id: Any) -> TaskInfo | None:
         """A task that waits, is scheduled or runs. ``status`` also knows those that have finished."""
+        return next(iter(self.tasks_with_id(task_id)), None)
+
+    def tasks_with_id(self, task_id: Any) -> list[TaskInfo]:
+        """There can be several, as a sender may choose the id."""
         return listing.find(self._store, str(task_id))
 
     def _past_scope(self, tenant: TenantId | None, queue: str | None, task: Any) -> Scope:

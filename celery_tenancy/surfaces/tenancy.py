@@ -24,11 +24,12 @@ from ..store.tiers import record_tiers
 from ..tasks.base import own_tasks
 from . import doctor
 from .accounts import Accounts
+from .pressure import Pressure
 from .repair import Repairs
 from .slots import SlotControls
 
 
-class Tenancy(Repairs, Accounts, SlotControls):
+class Tenancy(Repairs, Accounts, Pressure, SlotControls):
     """Every change is stored in Redis, reaches all workers, applies to the tasks that already wait, and is logged.
 
     Methods that act on a scope take any mix of ``tenant``, ``queue`` and ``task``, and need at least one.
@@ -145,9 +146,10 @@ class Tenancy(Repairs, Accounts, SlotControls):
             self._store, [(each, self._extension.tiers.resolve(each) or False) for each in ids]
         )
 
-    def doctor(self) -> list[Finding]:
+    def doctor(self, *, error_texts: bool = True) -> list[Finding]:
+        """``error_texts=False`` leaves out what the app's own code raised."""
         intervals = {name: tick_interval(processor) for name, processor in processors_of(self.app).items()}
-        findings = doctor.examine(self._store, self.queues(), self.slots(), intervals)
+        findings = doctor.examine(self._store, self.queues(), self.slots(), intervals, error_texts)
         findings += self._upgrade.findings()
         rows, size = history.usage_size(self._store, self._days(None))
         if rows:

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
 -- Lists some of a scope's jobs, with bounded work. Changes nothing.
 --
--- request: { scope, state, text, limit, part, source, cursor }; the middle ones may be false
---   text    only jobs whose id or message has it
+-- request: { scope, state, text, limit, part, source, cursor, in messages }; the middle ones may be false
+--   text    only jobs whose id has it, or with `in messages` their message
 --   part    'running', for which `source` has job numbers; or 'waiting' or 'scheduled', for which it has queues;
 --           or 'id', for which it is a task id
 --   cursor  { queue, bound in the catalogue, and inside a lane the last job's place and number }
@@ -11,7 +11,7 @@ local covers = require('lib.scopes')
 local lanes, jobs, reasons, listing =
   require('lib.lanes'), require('lib.jobs'), require('lib.reasons'), require('lib.listing')
 
-local scope, state, text, limit, part, source, cursor = unpack(cmsgpack.unpack(ARGV[1]))
+local scope, state, text, limit, part, source, cursor, in_messages = unpack(cmsgpack.unpack(ARGV[1]))
 local MOST_STEPS, MOST_BYTES = 400, 1048576
 local rows, reply, steps, bytes = {}, { false }, 0, 0
 
@@ -21,9 +21,10 @@ local function step()
 end
 
 local function consider(number, job, lane)
-  local message = text and jobs.message(number)
+  local message = text and in_messages and jobs.message(number)
   bytes = bytes + #(message or '')
-  if text and not (job.id:find(text, 1, true) or job.extra.body or message:find(text, 1, true)) then return end
+  local may_have_text = message and (job.extra.body or message:find(text, 1, true))
+  if text and not (may_have_text or job.id:find(text, 1, true)) then return end
   local row = reasons(job, lane)
   if state and row.state ~= state then return end
   row.id, row.job, row.body, row.started_at = job.id, number, job.extra.body, job.started

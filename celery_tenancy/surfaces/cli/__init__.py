@@ -1,6 +1,6 @@
 """``celery tenancy``. Celery loads this module for every one of its commands."""
 
-from . import repair, reporting, slots, steering
+from . import repair, reporting, slots, steering, web
 from .common import tenancy
 
-__all__ = ["repair", "reporting", "slots", "steering", "tenancy"]
+__all__ = ["repair", "reporting", "slots", "steering", "tenancy", "web"]

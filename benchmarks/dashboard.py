@@ -1,0 +1,71 @@
+"""How fast the dashboard's pages are, and what open tabs cost Redis: ``python -m benchmarks.dashboard``."""
+
+import heapq
+import re
+import statistics
+import time
+
+import click
+
+from celery_tenancy import Tenancy
+from celery_tenancy.web import ALL_TENANTS, Access, dashboard
+from tests.harness.processes import until
+
+from .bench import OURS, fleet_of, report, send_all, start_worker
+
+TABS, FAILURES = 10, 2000
+
+
+def fill(fleet, tenants, tasks):
+    """Leaves failures, usage and timings, and then a backlog with no worker, so that only the tabs use Redis."""
+    tenancy, worker = Tenancy(fleet.app), start_worker(fleet)
+    # To sleep for a negative time fails.
+    send_all(fleet.work, [(f"free-{number % 100}", -1) for number in range(FAILURES)])
+    until(lambda: sum(each.count for each in tenancy.failure_groups()) == FAILURES, "the failures", pause=0.2)
+    worker.stop()
+    send_all(fleet.work, ((f"free-{number % tenants}",) for number in range(tasks - tasks // 10)))
+    send_all(fleet.work, [("free-1",)] * (tasks // 10))
+    return fleet.work.delay("free-1").id, tenancy.failed(limit=1)[0].id
+
+
+def visit(client, path):
+    """Returns the milliseconds that it took, and the seconds after which a tab would ask again."""
+    started = time.perf_counter()
+    response = client.get(path)
+    elapsed = time.perf_counter() - started
+    assert response.status_code == 200, (path, response.status)
+    return elapsed * 1000, int(re.search(r'data-refresh="(\d*)"', response.text)[1] or 0)
+
+
+def cost_of_tabs(fleet, client, paths, seconds):
+    """In percent of a core, with all else that Redis does meanwhile."""
+    started, before = time.monotonic(), fleet.redis.cpu_seconds()
+    due = [(started + index / len(paths) * 5, path) for index, path in enumerate(paths)]
+    while due[0][0] < started + seconds:
+        at, path = heapq.heappop(due)
+        time.sleep(max(at - time.monotonic(), 0))
+        heapq.heappush(due, (at + visit(client, path)[1], path))
+    time.sleep(max(started + seconds - time.monotonic(), 0))
+    return 100 * (fleet.redis.cpu_seconds() - before) / (time.monotonic() - started)
+
+
+@click.command()
+@click.option("--tenants", default=100_000, show_default=True)
+@click.option("--tasks", default=1_000_000, show_default=True)
+def main(tenants, tasks):
+    with fleet_of(OURS) as fleet:
+        waiting, failed = fill(fleet, tenants, tasks)
+        access = Access(user="bench", tenant=ALL_TENANTS, write=True, arguments=True)
+        client = dashboard(fleet.app, authorize=lambda _: access).flask.test_client()
+        views = ["/", "/?period=day", "/tenants", "/tenant?id=free-1", "/tasks", f"/task?id={waiting}", "/failures"]
+        views += ["/queues", "/limits", "/log", "/slots", f"/task?id={failed}", f"/tenants?after={tenants - 50}"]
+        searches = ["/tenants?q=nobody", "/tenants?q=free-7", "/tasks?contains=nothing", "/tasks?tenant=free-1"]
+        searches += ["/tasks?state=SCHEDULED_FOR_RETRY", "/failures?error=ValueError", "/confirm/clear?queue=celery"]
+        for path in views + searches:
+            report(f"{path[:40]}, the median of 7", "ms", statistics.median(visit(client, path)[0] for _ in range(7)))
+        for name, paths in {"on ten views": views[:TABS], "all on the overview": ["/"] * TABS}.items():
+            report(f"Redis's CPU for ten tabs {name}", "%", cost_of_tabs(fleet, client, paths, 10))
+
+
+if __name__ == "__main__":
+    main()

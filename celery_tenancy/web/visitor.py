@@ -1,0 +1,145 @@
+"""``Tenancy`` as one visitor may use it. All that a single tenant sees, or that has arguments, comes from here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from typing import Any, TypeVar
+
+from flask import g
+from werkzeug import exceptions as http
+
+from ..model.errors import NotFound
+from ..model.history import FailedTask, FailureGroup, Page, TaskInfo, Usage
+from ..model.pressure import LimitLevel
+from ..model.reports import Finding, SlotInfo, TaskStatus, TenantInfo
+from ..model.tenants import tenant_id
+from ..surfaces.tenancy import Tenancy
+from .access import ALL_TENANTS, Access
+
+T = TypeVar("T")
+Record = TypeVar("Record", TaskInfo, TaskStatus, FailedTask)
+
+#: A limit's group is made from arguments.
+PRIVATE_FIELDS = ("argsrepr", "kwargsrepr", "group", "error_text", "traceback")
+NO_SUCH_TASK = "No such task is known. It may have ended a while ago, or have been replayed or discarded."
+
+
+class Visitor:
+    def __init__(self, app: Any, access: Access) -> None:
+        self.access = access
+        #: None for somebody who sees every tenant.
+        self.own_tenant = None if access.tenant is ALL_TENANTS else tenant_id(access.tenant)
+        self.is_operator = self.own_tenant is None
+        self.may_steer = access.write and self.is_operator
+        self._tenancy = Tenancy(app, user=str(access.user))
+
+    @property
+    def fleet(self) -> Tenancy:
+        """For what is about more than one tenant."""
+        if not self.is_operator:
+            raise http.Forbidden("This is only for operators.")
+        return self._tenancy
+
+    def pin(self, tenant: str | None) -> str | None:
+        """The tenant that a request is held to."""
+        if not self.is_operator and tenant not in (None, self.own_tenant):
+            raise http.NotFound("You can see only your own tenant.")
+        return self.own_tenant or tenant
+
+    def within(self, method: Callable[..., T], nothing: T, tenant: str | None = None, **filters: Any) -> T:
+        """Calls a method of ``Tenancy`` whose first argument is a tenant."""
+        try:
+            return method(self._tenancy, self.pin(tenant), **filters)
+        except NotFound:
+            if self.is_operator:
+                raise
+            # The error would tell which queues and tasks exist, and those may be named for other tenants.
+            return nothing
+
+    def _redacted(self, record: Record) -> Record:
+        hidden: dict[str, Any] = {name: None for name in PRIVATE_FIELDS if hasattr(record, name)}
+        return record if self.access.arguments else replace(record, **hidden)
+
+    def _if_visible(self, record: Record | None) -> Record | None:
+        return self._redacted(record) if record and self.own_tenant in (None, record.tenant) else None
+
+    def now(self) -> datetime:
+        return self._tenancy.now()
+
+    # Tenants
+
+    def tenant(self, tenant: str) -> TenantInfo:
+        return self._tenancy.tenant(self.pin(tenant) or tenant)
+
+    def levels(self, tenant: str) -> list[LimitLevel]:
+        """How full a shared limit is would tell what other tenants do."""
+        levels = [each for each in self._tenancy.levels(self.pin(tenant)) if each.own or self.is_operator]
+        return levels if self.access.arguments else [replace(each, group=None) for each in levels]
+
+    def usage(self, tenant: str) -> list[Usage]:
+        return self._tenancy.usage(self.pin(tenant))
+
+    # Tasks and failures
+
+    def tasks(self, **filters: Any) -> Page[TaskInfo]:
+        page = self.within(Tenancy.tasks, Page[TaskInfo](), search_arguments=self.access.arguments, **filters)
+        return Page(map(self._redacted, page), page.next)
+
+    def failed(self, **filters: Any) -> Page[FailedTask]:
+        page = self.within(Tenancy.failed, Page[FailedTask](), **filters)
+        return Page(map(self._redacted, page), page.next)
+
+    def failure_groups(self, **filters: Any) -> list[FailureGroup]:
+        return self.within(Tenancy.failure_groups, list[FailureGroup](), **filters)
+
+    def task(self, task_id: str) -> TaskInfo | None:
+        return next(filter(None, map(self._if_visible, self._tenancy.tasks_with_id(task_id))), None)
+
+    def status(self, task_id: str) -> TaskStatus | None:
+        return self._if_visible(self._tenancy.status(task_id))
+
+    def failure(self, task_id: str) -> FailedTask | None:
+        return self._if_visible(self._tenancy.failure(task_id))
+
+    def can_cancel(self, task_id: str) -> bool:
+        """Senders may choose ids, and a cancel reaches every task that has the id."""
+        tasks = self._tenancy.tasks_with_id(task_id)
+        return bool(tasks) and all(map(self._if_visible, tasks))
+
+    def cancel(self, task_id: str) -> bool:
+        return self.can_cancel(task_id) and self._tenancy.cancel(task_id)
+
+    def take_failure(self, method: Callable[[Tenancy, str], object], task_id: str) -> bool:
+        """Replays or discards it. Returns False if it is gone, as when somebody else was quicker."""
+        if not self.failure(task_id):
+            return False
+        try:
+            method(self._tenancy, task_id)
+        except NotFound:
+            return False
+        return True
+
+    # What quotes the errors of slot processors
+
+    def slots(self) -> list[SlotInfo]:
+        infos = self.fleet.slots()
+        if self.access.arguments:
+            return infos
+        return [
+            replace(
+                info,
+                failed=[replace(each, error="") for each in info.failed],
+                retrying=[replace(each, error="") for each in info.retrying],
+            )
+            for info in infos
+        ]
+
+    def doctor(self) -> list[Finding]:
+        return self.fleet.doctor(error_texts=self.access.arguments)
+
+
+def visitor() -> Visitor:
+    found: Visitor = g.visitor
+    return found
