@@ -267,6 +267,10 @@ class Tenancy(Repairs, Accounts, Pressure, SlotControls):
         self._log("release", queue=queue, count=released)
         return released
 
+    def is_upgrading(self) -> bool:
+        """Whether the store is still open to the previous release."""
+        return any(self._upgrade.findings())
+
     def finish_upgrade(self) -> bool:
         """Shuts the previous release out of the store now. Returns False if there is no upgrade to finish."""
         finished = self._upgrade.finish()

@@ -152,6 +152,16 @@ def _reset_slots(who: Visitor) -> Job:
     return Job("Reset", "Reset", "slot processor", f"named {name!r}", warning, lambda: int(bool(info)), run)
 
 
+def _finish_upgrade(who: Visitor) -> Job:
+    tenancy = who.fleet
+    warning = "Senders and limiters of the previous release will get errors from now on."
+    return Job(
+        *("Finish", "Finished", "upgrade", "of the stored format", warning),
+        count=lambda: int(tenancy.is_upgrading()),
+        run=lambda _: int(tenancy.finish_upgrade()),
+    )
+
+
 REPLAY = ("Replay", "Replayed", "failed task", REPLAYED)
 DISCARD = ("Discard", "Discarded", "failed task", DISCARDED)
 CANCEL = ("Cancel", "Cancelled", "task", ABORTED)
@@ -166,5 +176,6 @@ JOBS: dict[str, Callable[[Visitor], Job]] = {
     "discard": lambda who: _selected(who.failure, lambda each: who.take_failure(Tenancy.discard, each), *DISCARD),
     "clean": _clean,
     "release": _release,
+    "finish-upgrade": _finish_upgrade,
     "reset-slots": _reset_slots,
 }

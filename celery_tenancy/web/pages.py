@@ -129,7 +129,9 @@ def failures() -> str:
 @pages.get("/queues")
 def queues() -> str:
     fleet = visitor().fleet
-    return _show("queues", queues=fleet.queues(), workers=fleet.workers(), pauses=fleet.pauses())
+    return _show(
+        "queues", queues=fleet.queues(), workers=fleet.workers(), pauses=fleet.pauses(), upgrading=fleet.is_upgrading()
+    )
 
 
 @pages.get("/limits")

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
-import waitress
 from flask import Request
+from waitress.server import create_server
 from werkzeug.exceptions import BadRequest, abort
 from werkzeug.utils import redirect
 
@@ -60,4 +60,4 @@ class Server:
         return self._access
 
     def run(self) -> None:
-        waitress.create_server(self.site, sockets=[self._socket], threads=8).run()
+        create_server(self.site, sockets=[self._socket], threads=8).run()

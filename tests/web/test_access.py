@@ -84,7 +84,7 @@ def test_a_tenant_sees_nothing_of_another(world):
 def test_a_tenant_changes_only_its_own_tasks(world):
     world.deliver.apply_async(("acme", "same id"), task_id=world.waiting["globex"][0])
     client, before = world.client(CUSTOMER), state_of(world, "globex")
-    for name in (*SWITCHES, "clean", "release", "reset-slots"):
+    for name in (*SWITCHES, "clean", "release", "reset-slots", "finish-upgrade"):
         form = {"tenant": "acme", "tier": "pro", "weight": 9, "limit": "vendor", "value": "9/s", "name": "digest"}
         assert client.post(f"/do/{name}", data=form, headers=SAME_SITE).status_code == 403
     for name in JOBS:
