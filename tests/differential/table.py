@@ -191,7 +191,7 @@ TASK_OPTIONS = (
     S("acks_late", call(), {"acks_late": True}),
     S("acks_on_failure_or_timeout", do("fail"), {"acks_late": True, "acks_on_failure_or_timeout": False}),
     S("a task's ignore_result", unstored(), {"ignore_result": True}),
-    S("a task's ignore_result overridden", call(ignore_result=False), {"ignore_result": True}),
+    S("a task's ignore_result overridden", unstored(ignore_result=False), {"ignore_result": True}),
     S("an ignored failure", unstored(do="fail"), {"ignore_result": True}),
     S("store_errors_even_if_ignored", unstored(do="fail"), {"ignore_result": True, "store_errors_even_if_ignored": 1}),
     S("track_started", do("read_state"), {"track_started": True}),
