@@ -5,7 +5,7 @@ local states, lanes, jobs = require('lib.gate_states'), require('lib.lanes'), re
 local finished = require('lib.finished')
 
 -- `holds` and `pauses` are for the calling worker to announce through Celery's signals.
--- `owed` has the flows for which a task has just stepped aside.
+-- `owed` has the slots of the tasks that have just stepped aside.
 local attempts = { holds = {}, pauses = {}, owed = {} }
 local NONE = {}
 

@@ -163,7 +163,7 @@ local function next_queue(claim)
   local worker, group = claim.worker, claim.group
   if worker.isolation and worker.isolation.queue then return queues.open(worker.isolation.queue) end
   while attempts.owed[1] do
-    local queue, flow = unpack(table.remove(attempts.owed))
+    local queue, flow = require('lib.preemption').heir(table.remove(attempts.owed), worker.group)
     if flow.in_line and queue.shares[worker.group] then return queue, flow end
   end
   if not group then return worker.only and not claim.is_exhausted and queues.open(worker.only) end

@@ -9,8 +9,9 @@
 -- Returns the milliseconds after which to look again.
 local records, store, rules = require('lib.records'), require('lib.store'), require('lib.rules')
 local workers, tenants, queues = require('lib.workers'), require('lib.tenants'), require('lib.queues')
+local preemption = require('lib.preemption')
 
-local LOOK_EVERY, MOST_QUEUES, MOST_FLOWS, MOST_JOBS = 250, 4, 8, 64
+local LOOK_EVERY, MOST_QUEUES, MOST_FLOWS, MOST_JOBS, TIMERS_A_LOOK = 250, 4, 8, 64, 20
 local call, now, wait = redis.call, store.now, LOOK_EVERY
 local worker_id, own_queues = unpack(cmsgpack.unpack(ARGV[1]))
 local worker = workers.open(worker_id)
@@ -35,30 +36,29 @@ local function has_waited(queue, flow)
 end
 
 local function may_take(queue, asker, job, lane)
-  local flow, tenant = tenants.of(lane)
-  local asker_has = tenants.find(asker.member).running
-  if lane.tenant == asker.member or asker.band > flow.band then return false end
+  local flow, group = tenants.of(lane), workers.open(job.worker).group
+  if lane.tenant == asker.member or not queue.shares[group] then return false end
+  local left = preemption.slots(flow, group) - 1
+  if not preemption.is_due(asker, flow, left, group) then return false end
   if asker.band < flow.band then return true end
   if lane.queue == queue.name and queue.by_time then
     local fair = require('lib.fair')
     if fair.clock(queue, asker) > fair.clock(queue, flow) then return false end
   end
-  if asker_has > 0 then return (tenant.running - 1) / flow.weight >= (asker_has + 1) / asker.weight end
   local preemptions = job.extra.preemptions
-  return tenant.running > 1
-    or not preemptions
-    or now - job.started > rules.of(lane.queue).preempt_after * 2 ^ (preemptions + 2)
+  return left > 0 or not preemptions or now - job.started > rules.of(lane.queue).preempt_after * 2 ^ (preemptions + 2)
 end
 
 -- Some preemptible jobs of this worker's queues, those of the tenant furthest over its share first.
 local function candidates()
-  local found, jobs, lanes = {}, require('lib.jobs'), require('lib.lanes')
+  local found, over, jobs, lanes = {}, {}, require('lib.jobs'), require('lib.lanes')
   for _, name in ipairs(own_queues) do
-    for _, number in ipairs(call('SRANDMEMBER', require('lib.preemption').key(name), MOST_JOBS - #found)) do
+    for _, number in ipairs(call('SRANDMEMBER', preemption.key(name), MOST_JOBS - #found)) do
       local job = jobs.find(number)
       local lane = lanes.find(job.lane)
-      local flow, tenant = tenants.of(lane)
-      found[#found + 1] = { number = number, job = job, lane = lane, over = tenant.running / flow.weight }
+      local flow = tenants.of(lane)
+      over[flow] = over[flow] or preemption.slots(flow, worker.group) / flow.weight
+      found[#found + 1] = { number = number, job = job, lane = lane, over = over[flow] }
     end
   end
   table.sort(found, function(one, other)
@@ -73,7 +73,7 @@ local function ask_for(queue, flow)
   for _, candidate in ipairs(running) do
     local job = candidate.job
     local is_free = not (job.extra.preempted_for or job.extra.revoked)
-    if is_free and queue.shares[workers.open(job.worker).group] and may_take(queue, flow, job, candidate.lane) then
+    if is_free and may_take(queue, flow, job, candidate.lane) then
       require('lib.jobs').note(candidate.number, job, 'preempted_for', { queue = queue.name, tenant = flow.member })
       job.extra.preemptions, flow.asked_at = (job.extra.preemptions or 0) + 1, now
       tenants.count_event(candidate.lane, 'outcome', 'preempted')
@@ -82,6 +82,9 @@ local function ask_for(queue, flow)
     end
   end
 end
+
+-- Full workers do not claim, so nobody else sees that a countdown is over or that a gate has opened.
+require('lib.agenda').catch_up(TIMERS_A_LOOK)
 
 local names = worker.only and { worker.only }
   or call('ZRANGE', queues.find_group(worker.group).key, '0', MOST_QUEUES - 1)
