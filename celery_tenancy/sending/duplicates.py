@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from celery.result import ResultSet
 
+from ..compat.shared_results import Polling, sharing
+
 
 def survivor_result(dropped: Any, survivor_id: str) -> Any:
     dropped.backend.remove_pending_result(dropped)
-    result = dropped.app.AsyncResult(survivor_id, backend=dropped.backend, parent=dropped.parent)
+    result = dropped.app.AsyncResult(survivor_id, backend=sharing(dropped.backend), parent=dropped.parent)
     result.ignored, result.duplicate = dropped.ignored, True
     running = dropped.app.current_worker_task
     if running and dropped in (children := running.request.children):
@@ -25,7 +28,10 @@ def with_survivors(result: Any, survivors: Mapping[str, str]) -> Any:
     # In place, since a running task's trail has this object.
     members = [with_survivors(member, survivors) for member in result.results or ()]
     ResultSet.__init__(result, members, app=result.app)
-    if len({member.id for member in members}) < len(members):
+    polling = next((member.backend for member in members if isinstance(member.backend, Polling)), None)
+    if polling:
+        result.iter_native = partial(polling.iter_native, result)  # type: ignore[method-assign]
+    if polling or len({member.id for member in members}) < len(members):
         # Celery's native join fills only the last place of an id.
         result.join_native = result.join  # type: ignore[assignment, method-assign]
     return result
