@@ -142,3 +142,19 @@ def test_the_digest_and_the_migration(start, tmp_path):
             assert sorted(column(f"SELECT user_id FROM outbox WHERE cycle = {cycle}")) == list(range(1, 201))
         assert column("SELECT rows FROM migrations") == [200]
         assert column("SELECT count(*) FROM users WHERE email != lower(email)") == [0]
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("keys", ["True acme is in sync", "indexed: {3}", "placed paid shipped"]),
+        ("costs", ["9500 tokens are left"]),
+        ("preemption", ["The receipt took"]),
+    ],
+    ids=["keys", "costs", "preemption"],
+)
+def test_what_an_example_prints(start, example, expected):
+    start(*worker_of(example, "-P", "threads"))
+    script = start(sys.executable, "-m", f"examples.{example}")
+    assert script.popen.wait(90) == 0
+    assert [text for text in expected if text not in script.log()] == []
