@@ -5,8 +5,11 @@ from . import (
     async_tasks,
     broker_backlog,
     chart,
+    costs,
     fairness,
+    keys,
     operating,
+    preemption,
     rates,
     repairing,
     resolver,
@@ -24,6 +27,7 @@ BENCHMARKS = {
         *(rates.rate_limits, rates.shared_limit, rates.limiter, aborts.abort_latency, aborts.abort_check),
         *(slots.slots, operating.operating, broker_backlog.broker_backlog),
         *(async_tasks.async_tasks, resolver.resolver, repairing.replaying, repairing.usage_cost),
+        *(keys.unique, keys.debounce, keys.ordered, costs.true_costs, preemption.preemption),
     )
 }
 
