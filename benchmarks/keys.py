@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 import time
+import uuid
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
@@ -81,24 +82,25 @@ def ends():
         report("keys stuck after five kinds of end", "keys", stuck)
 
 
-def send_rate(project, keys, count, results_too):
-    with fleet_of(project, results_too) as fleet:
-        fleet.sync.delay("acme")
-        return 1 / per_call(lambda number: fleet.sync.delay("acme", number % keys), count)
+def send_rate(project, config, keys, count):
+    with import_module(project).make_app(config) as app:
+        sync, tenant = app.tasks["sync"], uuid.uuid4().hex
+        sync.delay(tenant)
+        return 1 / per_call(lambda number: sync.delay(tenant, number % keys), count)
 
 
 def unique(scale=1):
     one_key(scale)
     ends()
-    count = round(2000 * scale)
-    with processes(1) as ours, processes(1) as peer:
-        for case, keys, results_too in [
-            ("new keys", count, False),
-            ("duplicates", 1, False),
-            ("duplicates, with a result backend", 1, True),
+    count = round(1500 * scale)
+    with fleet_of(KEYED) as fleet, processes(1) as ours, processes(1) as peer:
+        for case, *how in [
+            ("new keys", fleet.config, count),
+            ("duplicates", fleet.config, 1),
+            ("duplicates, with a result backend", {**fleet.config, "result_backend": fleet.redis.url}, 1),
         ]:
             contenders = [
-                lambda each=each, how=(project, keys, count, results_too): each.submit(send_rate, *how).result()
+                lambda each=each, call=(project, *how, count): each.submit(send_rate, *call).result()
                 for each, project in ((ours, KEYED), (peer, SINGLETON))
             ]
             report(f"delay(), {case}", "sends/s", *alternating(contenders, 3), "celery-singleton")
