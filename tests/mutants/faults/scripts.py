@@ -25,7 +25,7 @@ LIMITS = [
     ),
     Mutant(
         "lua: a fixed window admits one too many",
-        {"if used + cost > limit * (1 + 1e-12) then": "if used > limit * (1 + 1e-12) then"},
+        {"if used + cost > limit": "if used > limit"},
         "test_each_algorithm_agrees_with_a_plain_model[Fixed-0]",
     ),
     Mutant(
@@ -60,12 +60,12 @@ LIMITS = [
     ),
     Mutant(
         "lua: max_backlog admits one too many",
-        {"tenant.scheduled + count > most": "tenant.scheduled + count > most + 1"},
+        {"+ count > most": "+ count > most + 1"},
         "test_a_group_or_chord_is_accepted_or_refused_whole[redis]",
     ),
     Mutant(
         "lua: max_backlog does not count scheduled tasks",
-        {"tenant.waiting + tenant.scheduled + count >": "tenant.waiting + count >"},
+        {"return tenant.waiting + tenant.scheduled +": "return tenant.waiting +"},
         "test_tasks_with_a_countdown_fill_the_backlog_too",
     ),
     Mutant(
@@ -170,12 +170,12 @@ DELIVERY = [
     ),
     Mutant(
         "lua: a revoke is forgotten before the task is sent",
-        {"if lapses.get('vid:' .. job.id) then return true end": ""},
+        {"is_revoked(lapses, job) if lapses.get(": "is_revoked(lapses, job) if false and lapses.get("},
         "test_a_revoke_holds_with_no_worker_up[redis]",
     ),
     Mutant(
         "lua: a retry loses its checkpoint",
-        {"if extra.follows and redis.call('COPY',": "if false and redis.call('COPY',"},
+        {"redis.call('COPY', jobs.checkpoint_key(follows), jobs.checkpoint_key(number)) == 1": "false"},
         "test_retries_keep_the_tenant_and_the_checkpoint[redis]",
     ),
     Mutant(
@@ -188,17 +188,17 @@ DELIVERY = [
 LEAKS = [
     Mutant(
         "lua: a finished task's message is left in Redis",
-        {"else records.write(work, 'm' .. number, false) end": "end"},
+        {"records.write(work, 'm' .. number, false)": ""},
         "test_a_send_by_name_goes_to_the_backlog_and_not_to_the_broker",
     ),
     Mutant(
         "lua: a stamp's index is left in Redis",
-        {"do call('SREM', prefix .. 'live:' .. stamp, number) end": "do end"},
+        {"NO_EXTRA) do call('SREM', prefix .. 'live:' .. stamp, number)": "NO_EXTRA) do"},
         "test_a_stamp_may_be_called_tenant",
     ),
     Mutant(
         "lua: a checkpoint is left in Redis",
-        {"if extra.checkpoint then call('UNLINK', jobs.checkpoint_key(number)) end": ""},
+        {"if extra.checkpoint and not extra.kept then": "if false then"},
         "test_a_replacement_starts_with_no_checkpoint",
     ),
 ]

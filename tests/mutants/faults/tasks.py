@@ -12,11 +12,12 @@ MUTANTS = [
         "sending: accepted work's own sends can be refused",
         {"running is None or bool(running.request.is_eager)": "True"},
         "test_accepted_work_is_never_refused_later[redis]",
+        stalls=True,
     ),
     Mutant(
         "sending: priorities are ignored",
         {"return int(priority or 0)": "return 0"},
-        "test_within_a_tenant_priority_comes_first_and_then_the_order_sent",
+        "test_priorities_mean_what_they_do_on_redis",
     ),
     Mutant(
         "sending: a resolver's failure forgets the tenant's tier",
@@ -35,7 +36,7 @@ MUTANTS = [
     ),
     Mutant(
         "tasks: RetryAfter spends a retry",
-        {"if isinstance(exc, Interruption):": "if False:"},
+        {"isinstance(exc, Interruption) or": ""},
         "test_waiting_passes_through_a_catch_all_retry",
     ),
     Mutant(
@@ -57,7 +58,7 @@ MUTANTS = [
     Mutant(
         "tasks: a chord counts a member twice",
         {"count_members_once(backend) for name": "for name"},
-        "test_a_member_that_finishes_twice_counts_once",
+        "test_repeats_before_and_after_the_join_change_nothing[counter]",
     ),
     Mutant(
         "slots: a killed pass is not counted as a try",
