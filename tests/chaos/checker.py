@@ -1,6 +1,6 @@
 """Reads the facts of a run, and says what it did wrong."""
 
-from . import admissions, outcomes, stalls
+from . import admissions, outcomes, stalls, usage
 
 CHECKS = {
     "lost": outcomes.lost,
@@ -16,6 +16,7 @@ CHECKS = {
     "over a cap": admissions.over_a_cap,
     "never bound": admissions.never_bound,
     "stalled": stalls.stalled,
+    "wrong usage": usage.wrong_usage,
 }
 
 

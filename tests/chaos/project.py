@@ -109,6 +109,9 @@ def make_app(config):
     app.worker_pid = os.getpid()
     note = partial(record, config["history"])
     report_worker(app, note)
+    ct.signals.task_aborted.connect(
+        lambda tenant, **_: note("aborted", attempt=attempt_id(), tenant=tenant), weak=False
+    )
 
     def work(self, got=None, *, family, part, seconds=0, retries=0, pages=0, deed=None, user=None, cost=1):
         """Returns its attempt's id, so that whoever reads a result can tell which run made it."""

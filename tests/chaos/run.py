@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 import time
+from collections import Counter
 from concurrent import futures
 from functools import partial
 from signal import SIGTERM
@@ -54,6 +55,7 @@ class Run:
         self.history, self.tenancy = self.fleet.history, Tenancy(self.fleet.app)
         self.note = partial(record, self.history.path)
         self.sender = Sender(self.fleet.app, self.note)
+        self._idle_at = 0
         self.load = Load(self.sender, seed)
         self.observer, is_over = Observer(self.history.path, self.tenancy, self.note), threading.Event()
         stack.callback(is_over.set)
@@ -134,8 +136,11 @@ class Run:
 
     def drain(self):
         def is_idle():
+            asked_at = time.time()
             with contextlib.suppress(*OUTAGES):
-                return not any(each.waiting + each.scheduled + each.running for each in self.tenancy.queues())
+                if not any(each.waiting + each.scheduled + each.running for each in self.tenancy.queues()):
+                    self._idle_at = asked_at
+            return self._idle_at == asked_at
 
         return self._wait_while_moving(is_idle)
 
@@ -162,6 +167,12 @@ class Run:
             self.note("revoking", family=send.family)
             for step in send.steps:
                 self.tenancy.cancel(step["id"])
+
+    def note_usage(self):
+        runs = Counter()
+        for row in self.tenancy.usage():
+            runs[row.tenant] += row.runs
+        self.note("usage", runs=runs, idle_at=self._idle_at)
 
     def note_what_is_left(self):
         facts, backend = Facts(self.history()), self.fleet.app.backend
@@ -192,6 +203,7 @@ def run(folder, seed, setup, faults, tasks):
             chaos.in_calm()
         except (TimeoutError, futures.TimeoutError) as error:
             chaos.note("complaint", about="run cut short", text=repr(error))
+        chaos.note_usage()
         chaos.note_what_is_left()
         facts = Facts(chaos.history())
     return checker.check(facts), facts

@@ -333,3 +333,17 @@ def test_a_task_that_waits_beside_a_free_worker_has_stalled(story, excuse):
 def test_what_the_run_saw_for_itself_is_reported(story):
     story.note("complaint", about="leaked", text="a key")
     assert story.check()["leaked"] == ["a key"]
+
+
+@pytest.mark.parametrize(
+    ("kill", "allowed"), [(None, {2}), ({}, {1, 2}), ({"child": 1}, {1, 2, 3}), ({"worker": "c"}, {2})], ids=str
+)
+def test_usage_is_exact_but_for_the_runs_that_a_fault_struck(story, kill, allowed):
+    story.run(story.send(), 1, worker="b", pid=2)
+    story.run(story.send(), 1)
+    if kill is not None:
+        story.kill(2, **kill)
+    story.note("usage", runs={}, idle_at=9)
+    for runs in range(5):
+        story.events[-1].runs = {"unlimited-1": runs}
+        assert ("wrong usage" not in story.found) == (runs in allowed)
