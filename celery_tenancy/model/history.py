@@ -67,7 +67,7 @@ class Usage:
     task: str
     #: In UTC.
     day: date
-    #: Every attempt that started and has ended, whatever its end.
+    #: Every attempt that started and whose end a worker reported, whatever that end was.
     runs: int
     #: Final failures.
     failures: int

@@ -7,7 +7,7 @@ import hashlib
 import math
 import re
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import date, datetime, time, timedelta, timezone
 
 from .errors import ConfigurationError
 
@@ -105,6 +105,22 @@ def seconds(what: str, value: object, least: float = 0) -> float:
             f"{what} must be a time such as 90, 30s, 5m, 2h or 1d, from {least:g} s to 10 years, not {brief(value)}."
         )
     return amount
+
+
+def point_in_time(what: str, value: object, now: float) -> float:
+    """The Unix time of a date or a datetime, of either as ISO text, or of a duration before ``now``.
+
+    Dates and text are in UTC, unless they name an offset.
+    """
+    if isinstance(value, str) and re.match(r"\s*\d{4}-", value):
+        try:
+            given = datetime.fromisoformat(value.strip().upper().replace("Z", "+00:00"))
+        except ValueError:
+            raise ConfigurationError(f"{what} must be a date such as 2027-01-31, not {brief(value)}.") from None
+        value = given if given.tzinfo else given.replace(tzinfo=timezone.utc)
+    if isinstance(value, date):
+        return (value if isinstance(value, datetime) else datetime.combine(value, time(), timezone.utc)).timestamp()
+    return now - seconds(what, value)
 
 
 def size(what: str, value: object) -> int:

@@ -11,7 +11,7 @@ from ..model.history import FailedTask, FailureGroup
 from ..model.scopes import Scope
 from . import bodies
 from .connection import ONCE_MORE, PAGE, Store, unpack
-from .listing import moment, reprs
+from .listing import moment, reprs, sought
 
 
 class Filter(NamedTuple):
@@ -69,11 +69,11 @@ def scan(
     while True:
         request = (
             wanted.scope.filters,
-            wanted.error or False,
+            sought(wanted.error),
             since,
             before,
             size,
-            wanted.id or False,
+            sought(wanted.id),
             details,
             oldest_first,
         )

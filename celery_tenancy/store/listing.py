@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import bisect
+import re
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
@@ -27,10 +28,16 @@ PARTS_OF = {
 }
 #: With the scripts' own bound, these bound the work of one page.
 MOST_CALLS, RUNNING_A_CALL = 8, 400
+_PLACE = re.compile(r"-?[0-9]{1,19}")
 
 
 def moment(microseconds: float) -> datetime:
     return datetime.fromtimestamp(microseconds / 1e6, timezone.utc)
+
+
+def sought(text: str | None) -> bytes | bool:
+    """Text to look for, as a stored message would hold it. A command line can give half of a surrogate pair."""
+    return text.encode(errors="surrogatepass") if text else False
 
 
 def reprs(packed: bytes) -> tuple[str | None, str | None]:
@@ -42,12 +49,21 @@ def reprs(packed: bytes) -> tuple[str | None, str | None]:
     return str(headers["argsrepr"]), str(headers["kwargsrepr"])
 
 
+def _is_cursor(part: str, words: Any) -> bool:
+    """As ``manage/tasks`` makes them."""
+    if type(words) is not list or not all(type(each) is str for each in words):
+        return False
+    if part == "running":
+        return len(words) == 1
+    return len(words) in (2, 4) and words[1].startswith(("[", "(")) and all(map(_PLACE.fullmatch, words[2:]))
+
+
 def _read_cursor(after: str | None) -> tuple[str, Any]:
     try:
         if not after:
             return PARTS[0], False
         part, cursor = unpack(base64.urlsafe_b64decode(after))
-        if part in PARTS and (cursor is False or all(type(each) is str for each in cursor)):
+        if part in PARTS and (cursor is False or _is_cursor(part, cursor)):
             return part, cursor
     except (ValueError, TypeError):
         pass
@@ -73,7 +89,7 @@ def _call(store: Store, *request: object) -> tuple[list[TaskInfo], Any]:
 
 
 def find(store: Store, task_id: str) -> list[TaskInfo]:
-    return _call(store, {}, False, False, 1, "id", task_id, False)[0]
+    return _call(store, {}, False, False, 1, "id", sought(task_id) or "", False)[0]
 
 
 def tasks(
@@ -101,7 +117,7 @@ def tasks(
         request = (
             scope.filters,
             state.value if state else False,
-            text or False,
+            sought(text),
             limit - len(found),
             parts[0],
             source,

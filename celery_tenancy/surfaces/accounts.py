@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import date, datetime, time, timezone
+from datetime import date, datetime, timezone
 
 from ..model.errors import ConfigurationError
 from ..model.history import Timings, Usage
 from ..model.tenants import TenantId, tenant_id
-from ..model.text import Duration, choose, seconds
+from ..model.text import Duration, choose, point_in_time, seconds
 from ..store import history, reports
 from .operator import Operator
 
@@ -19,11 +19,8 @@ class Accounts(Operator):
         now = reports.now(self._store) / 1000
         # Another process may keep usage for longer than this one's settings say.
         earliest = now - max(self._extension.settings.usage_ttl, 400 * DAY if since else 0) - DAY
-        if isinstance(since, date):
-            moment = since if isinstance(since, datetime) else datetime.combine(since, time(), timezone.utc)
-            earliest = max(earliest, moment.timestamp())
-        elif since is not None:
-            earliest = max(earliest, now - seconds("since", since))
+        if since is not None:
+            earliest = max(earliest, point_in_time("since", since, now))
         return range(int(earliest // DAY), int(now // DAY) + 1)
 
     def usage(self, tenant: TenantId | None = None, *, since: Duration | str | date | None = None) -> list[Usage]:

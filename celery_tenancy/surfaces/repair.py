@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from datetime import datetime
+from datetime import date
 from typing import Any
 
 from ..control.commands import Progress
@@ -15,14 +15,15 @@ from ..model.history import FailedTask, FailureGroup, Page, TaskInfo
 from ..model.reports import TaskState
 from ..model.scopes import Scope
 from ..model.tenants import TenantId, tenant_id
-from ..model.text import Duration, brief, choose, seconds, whole_number
+from ..model.text import Duration, brief, choose, point_in_time, whole_number
 from ..store import failures, listing, reports
 from ..store.failures import Filter, Kept, Replay
+from ..store.tiers import record_tiers
 from .operator import Operator
 
 LARGEST_PAGE, LONGEST_SEARCH = 1000, 1024
 
-Since = Duration | str | datetime | None
+Since = Duration | str | date | None
 
 
 def _page_size(limit: int) -> int:
@@ -79,10 +80,9 @@ class Repairs(Operator):
     def _failures(
         self, tenant: TenantId | None, queue: str | None, task: Any, error: str | None, since: Since
     ) -> Filter:
-        if isinstance(since, datetime):
-            earliest = round(since.timestamp() * 1e6)
-        else:
-            earliest = 0 if since is None else round(reports.now(self._store) * 1000 - seconds("since", since) * 1e6)
+        earliest = None
+        if since is not None:
+            earliest = max(round(point_in_time("since", since, reports.now(self._store) / 1000) * 1e6), 1)
         name = None if error is None else str(getattr(error, "__name__", error)).strip()
         if name == "":
             raise ConfigurationError("error must be the name of an exception's class, but it is empty.")
@@ -100,7 +100,7 @@ class Repairs(Operator):
         after: str | None = None,
     ) -> Page[FailedTask]:
         """Tasks that failed for good, the newest first. ``error`` is the name of the exception's class."""
-        if after is not None and not (str(after).isdecimal() and len(after) < 18):
+        if after is not None and not (str(after).isdecimal() and len(str(after)) < 18):
             raise ConfigurationError(f"after must be the `next` of an earlier page, not {brief(after)}.")
         wanted, size = (
             self._failures(tenant, queue, task, error, since)._replace(before=int(after or 0)),
@@ -111,7 +111,12 @@ class Repairs(Operator):
         return Page((kept.info for kept in found[:size]), str(found[size - 1].at) if found[size:] else None)
 
     def _kept(self, task_id: Any) -> list[Kept]:
-        return next(failures.scan(self._store, Filter(id=str(task_id)), details=True)) if str(task_id) else []
+        def read() -> list[Kept]:
+            return next(failures.scan(self._store, Filter(id=str(task_id)), details=True)) if str(task_id) else []
+
+        found = read()
+        # A large message is read after its record, and somebody may have taken both in between.
+        return read() if any(kept.info.can_replay and not kept.message for kept in found) else found
 
     def failure(self, task_id: Any) -> FailedTask | None:
         """The task's latest failure, if that is still kept."""
@@ -124,6 +129,9 @@ class Repairs(Operator):
         return failures.groups(self._store, self._past_scope(tenant, queue, task))
 
     def _replay(self, page: Sequence[Kept]) -> list[str]:
+        # Redis forgets an idle tenant's tier, and the replays would start on the default one.
+        answers = self._extension.tiers.for_adoption(filter(None, (kept.info.tenant for kept in page)))
+        record_tiers(self._store, {tenant: (tier, at) for tenant, (tier, at) in answers.items() if tier})
         return replay(self.app, self._store, page)
 
     def _discard(self, page: Sequence[Kept]) -> list[Replay]:
@@ -151,10 +159,12 @@ class Repairs(Operator):
                 f"{action} needs at least one filter: a tenant, a queue, a task, an error or since."
             )
         replays, count = action == "replay_all", 0
+        since = wanted.since and listing.moment(wanted.since).replace(microsecond=0)
+        filters: dict[str, Any] = {**wanted.scope.filters, "error": wanted.error, "since": since}
         with contextlib.ExitStack() as stack:
             if not dry_run:
                 # Also when it is interrupted.
-                stack.callback(lambda: self._log(action, **wanted.scope.filters, error=wanted.error, count=count))
+                stack.callback(lambda: self._log(action, **filters, count=count))
             details, size = replays and not dry_run, 300 if dry_run else 25
             for page in failures.scan(self._store, wanted, details=details, size=size, oldest_first=True):
                 if replays:

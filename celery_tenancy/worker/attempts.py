@@ -138,7 +138,10 @@ class AttemptHandle:
         ledger.note(grant)
 
     def decide(self, outcome: Outcome, seconds: float | None = None) -> Settlement:
-        runtime = (time.monotonic() - self._started if seconds is None else seconds) * 1000
+        if seconds is None and self.has_started:
+            seconds = time.monotonic() - self._started
+        # Only an attempt with a runtime counts as a run, and a coarse clock may have measured none.
+        runtime = None if seconds is None else max(seconds * 1000, 0.001)
         settlement = self.settlement = Settlement(self.grant.job, self.grant.ticket, outcome, runtime)
         return settlement
 

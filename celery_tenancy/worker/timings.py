@@ -35,7 +35,7 @@ class TimingReporter:
                 measured = [("worker_wait", grant.worker_wait), ("limit_wait", grant.limit_wait)]
             else:
                 amounts["failures", "", tier, queue] += isinstance(settlement.outcome, Failed)
-                measured = [("run", settlement.runtime or 0)]
+                measured = [("run", settlement.runtime)] if settlement.runtime else []
             for measure, milliseconds in measured:
                 amounts[measure, bisect.bisect_left(_MILLISECONDS, milliseconds), tier, queue] += 1
                 amounts[measure, "total", tier, queue] += round(milliseconds * 1000)

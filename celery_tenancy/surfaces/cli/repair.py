@@ -35,7 +35,7 @@ def _page_options(command: F) -> F:
 
 
 def _failure_options(command: F) -> F:
-    command = click.option("--since", help="Only failures this recent, such as 1h.")(command)
+    command = click.option("--since", help="Only failures this recent, such as 1h or 2027-01-31T09:00 (UTC).")(command)
     command = click.option("--error", help="The name of the exception's class.")(command)
     return click.argument("task_id", required=False)(scope_options(command))
 
@@ -148,7 +148,7 @@ def _write_csv(rows: list[Usage]) -> None:
 
 @tenancy.command()
 @click.option("--tenant", help="Only this tenant.")
-@click.option("--since", help="From the day that was this long ago, such as 30d.")
+@click.option("--since", help="From this UTC day, such as 2027-01-01, or from this long ago, such as 30d.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
 def usage(tenant: str | None, since: str | None, as_csv: bool, as_json: bool) -> None:

@@ -22,7 +22,7 @@ def show(name: str, infos: Any) -> None:
     from . import tables
 
     console = Console()
-    console.print(getattr(tables, name)(infos, console))
+    console.print(getattr(tables, name)(infos, console), crop=False)
 
 
 def _overview(api: Tenancy, top: int, tenant: str | None, queue: str | None) -> dict[str, Any]:

@@ -127,9 +127,9 @@ def _arguments(info: TaskInfo | FailedTask) -> str:
 
 
 def _entries(entries: Iterable[Sequence[object]], empty: str) -> RenderableType:
-    """A heading line and indented details for each, so that an id is never folded and can be copied."""
+    """A heading line and indented details for each, never folded, so that an id or a path can be copied."""
     lines = [
-        Text(("  " if index else "") + printable(line), "" if index else "bold")
+        Text(("  " if index else "") + printable(line), "" if index else "bold", no_wrap=True, overflow="ignore")
         for entry in entries
         for index, line in enumerate(entry)
         if line
