@@ -59,7 +59,7 @@ def main(tenants, tasks):
         client = dashboard(fleet.app, authorize=lambda _: access).flask.test_client()
         views = ["/", "/?period=day", "/tenants", "/tenant?id=free-1", "/tasks", f"/task?id={waiting}", "/failures"]
         views += ["/queues", "/limits", "/log", "/slots", f"/task?id={failed}", f"/tenants?after={tenants - 50}"]
-        searches = ["/tenants?q=nobody", "/tenants?q=free-7", "/tasks?contains=nothing", "/tasks?tenant=free-1"]
+        searches = ["/tenants?q=nobody", "/tenants?q=free-7", "/tasks?q=nothing", "/tasks?tenant=free-1"]
         searches += ["/tasks?state=SCHEDULED_FOR_RETRY", "/failures?error=ValueError", "/confirm/clear?queue=celery"]
         for path in views + searches:
             report(f"{path[:40]}, the median of 7", "ms", statistics.median(visit(client, path)[0] for _ in range(7)))

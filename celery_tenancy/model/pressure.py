@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from .reports import TenantInfo
 
+#: In seconds. A tenant whose tasks wait for less is getting all the worker time that it asks for.
+BRIEF_WAIT = 2
+
 
 @dataclass(frozen=True)
 class LimitLevel:
@@ -32,11 +35,16 @@ class TenantShare:
     fair_share: float
 
 
+def _wants_more(tenant: TenantInfo) -> bool:
+    """More workers would not help one that a limit or a pause holds back."""
+    return tenant.reason in ("queued", "no-worker") and tenant.oldest_wait >= BRIEF_WAIT
+
+
 def shares_of(tenants: Sequence[TenantInfo]) -> list[TenantShare]:
-    """The fair shares go by weight, and what a tenant has no runnable work for goes to the others."""
+    """The fair shares go by weight, and what a tenant does not need goes to the others."""
     total = sum(each.usage for each in tenants)
     used = {each.id: each.usage / total if total else 0 for each in tenants}
-    wanted = {each.id: 1 if each.runnable else used[each.id] for each in tenants}
+    wanted = {each.id: 1 if _wants_more(each) else used[each.id] for each in tenants}
     fair, left, weights = {}, 1.0, sum(each.weight for each in tenants)
     for each in sorted(tenants, key=lambda each: wanted[each.id] / each.weight):
         fair[each.id] = min(wanted[each.id], left * each.weight / weights)

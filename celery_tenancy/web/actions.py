@@ -6,9 +6,10 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from flask import Blueprint, Response, redirect, render_template, request, stream_template, url_for
+from flask import Blueprint, Response, current_app, redirect, render_template, request, url_for
 from werkzeug.exceptions import Forbidden, NotFound
 
 from ..model.text import counted
@@ -78,5 +79,9 @@ def act(name: str) -> Any:
     job = _job(name)
     total, run = job.count(), Run(job, visitor())
     # Progress is streamed in the reply, so it does not matter which process the next request reaches.
-    page = stream_template("progress.html", job=job, total=total, run=run, steps=run.start())
-    return Response(filter(None, page), headers={"X-Accel-Buffering": "no"})
+    head, tail = render_template("progress.html", job=job, total=total).split("<!-- steps -->")
+    # The steps need no request context, as a server may read each on another thread.
+    steps = current_app.jinja_env.get_template("steps.html").generate(
+        total=total, run=run, onward=back(), steps=run.start()
+    )
+    return Response(chain([head], filter(None, steps), [tail]), headers={"X-Accel-Buffering": "no"})

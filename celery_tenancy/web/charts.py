@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..model.history import Histogram, Timings
 from .formats import amount, duration
 
-COLOURS = 6
+COLOURS, FEWEST_COLUMNS = 6, 12
 
 
 class Period(NamedTuple):
@@ -73,6 +73,9 @@ class Activity:
             if 0 <= column < period.steps:
                 self._cells.setdefault((column, row.tier), Totals()).add(row)
                 self._times[column] = row.at or now
+        # A fleet that has only just started would have a sliver at the right edge.
+        self.first_column = min([*self._times, period.steps - FEWEST_COLUMNS])
+        self.columns = period.steps - self.first_column
         self.starts = sum(each.starts for each in self.tiers.values())
         self.failures = sum(each.failures for each in self.tiers.values())
 

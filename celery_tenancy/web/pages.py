@@ -87,8 +87,8 @@ def tenant() -> str:
         "tenant",
         tenant=info,
         levels=who.levels(info.id),
-        tasks=who.tasks(tenant=info.id, limit=FEW),
-        waiting=who.tasks(tenant=info.id, state="PENDING", limit=FEW) if info.running >= FEW else [],
+        tasks=(info.waiting and who.tasks(tenant=info.id, state="PENDING", limit=FEW))
+        or who.tasks(tenant=info.id, limit=FEW),
         groups=who.failure_groups(tenant=info.id),
         days=_by_day(who.usage(info.id)),
         tiers=who.fleet.tiers() if who.is_operator else [],
@@ -99,11 +99,11 @@ def tenant() -> str:
 
 @pages.get("/tasks")
 def tasks() -> str:
-    filters = given(*SCOPE, "state", "contains")
-    found = visitor().tasks(**filters, **given("after"), limit=ROWS)
+    filters = given(*SCOPE, "state", "q")
+    found = visitor().tasks(**given(*SCOPE, "state", "after"), contains=filters.get("q"), limit=ROWS)
     # One page of a search looks at only some of the tasks, but a whole id is found wherever it is.
-    exact = visitor().status(filters["contains"]) if "contains" in filters else None
-    scans = "contains" in filters or filters.get("state") == "SCHEDULED_FOR_RETRY"
+    exact = visitor().status(filters["q"]) if "q" in filters else None
+    scans = "q" in filters or filters.get("state") == "SCHEDULED_FOR_RETRY"
     return _show("tasks", scans=scans, tasks=found, filters=filters, exact=exact)
 
 

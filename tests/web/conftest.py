@@ -26,7 +26,7 @@ def text_of(response):
 @pytest.fixture
 def world():
     with contextlib.ExitStack() as stack:
-        shop = Shop(stack, tenancy_tiers=TIERS, tenancy_default_tier="free")
+        shop = Shop(stack, tenancy_tiers=TIERS, tenancy_default_tier="free", tenancy_tier_resolver={}.get)
 
         @shop.task(limits=[RateLimit("50/h", name="vendor")])
         def deliver(account, note):
@@ -66,6 +66,6 @@ def fail_a_slot(world):
 def pages_of(world, tenant="acme"):
     return [
         *("/", "/?period=day", "/tenants", "/tenants?q=e", f"/tenant?id={tenant}", "/tasks", "/failures"),
-        *(f"/task?id={world.waiting[tenant][0]}", f"/task?id={world.failed[tenant]}", "/tasks?contains=secret"),
+        *(f"/task?id={world.waiting[tenant][0]}", f"/task?id={world.failed[tenant]}", "/tasks?q=secret"),
         *("/queues", "/limits", "/slots", "/log"),
     ]

@@ -77,7 +77,7 @@ def test_a_tenant_sees_nothing_of_another(world):
     assert "Cancel 3 waiting tasks?" in client.get("/confirm/clear?queue=celery").text
     # What exists for another tenant looks just like what does not exist.
     assert client.get(f"/task?id={theirs[1]}").text == client.get("/task?id=unknown").text
-    assert "This task has that id" not in client.get(f"/tasks?contains={theirs[1]}").text
+    assert "This task has that id" not in client.get(f"/tasks?q={theirs[1]}").text
     assert text_of(client.get("/tasks?queue=globex-only")) == text_of(client.get("/tasks?queue=globex-onl"))
 
 
@@ -103,9 +103,9 @@ def test_arguments_and_error_texts_are_hidden_unless_allowed(world, access):
         assert "-secret" not in hidden.get(page).text, page
     assert "text-of-fail-acme-secret" in shown.get("/failures").text
     first = world.waiting["acme"][0]
-    assert first in shown.get("/tasks?contains=secret-0").text
-    assert first not in hidden.get("/tasks?contains=secret-0").text
-    assert first in hidden.get(f"/tasks?contains={first[:13]}").text
+    assert first in shown.get("/tasks?q=secret-0").text
+    assert first not in hidden.get("/tasks?q=secret-0").text
+    assert first in hidden.get(f"/tasks?q={first[:13]}").text
 
 
 def test_paging_does_not_tell_whether_hidden_arguments_match(world):

@@ -216,7 +216,7 @@ def test_each_kind_of_access_is_offered_what_it_may_do(world, open_tab):
 def test_an_update_keeps_typed_text_focus_scroll_and_selections(world, open_tab):
     tab = open_tab(world.app)
     page = tab.page
-    page.set_viewport_size({"width": 400, "height": 400})
+    page.set_viewport_size({"width": 660, "height": 400})
     tab.go("/tasks")
     page.keyboard.press("/")
     page.keyboard.type("half a wo")

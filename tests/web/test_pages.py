@@ -105,7 +105,10 @@ def test_the_longest_wait_need_not_be_the_busiest_tenants(world):
 
 def test_what_a_tenant_leaves_of_its_fair_share_goes_to_the_others_by_weight(world):
     info = world.tenancy.tenant("acme")
-    rows = [("light", 20, 0, 10), ("heavy", 5, 9, 30), ("flood", 1, 9, 60)]
-    shares = shares_of([replace(info, id=name, weight=w, runnable=ready, usage=used) for name, w, ready, used in rows])
+    rows = [("light", 20, 0.3, 10), ("heavy", 5, 9, 30), ("flood", 1, 9, 60)]
+    shares = shares_of([replace(info, id=name, weight=w, oldest_wait=age, usage=used) for name, w, age, used in rows])
     assert [each.share for each in shares] == pytest.approx([0.1, 0.3, 0.6])
     assert [each.fair_share for each in shares] == pytest.approx([0.1, 0.75, 0.15])
+    limited = replace(shares[1].tenant, reason="rate-limit")
+    shares = shares_of([shares[0].tenant, limited, shares[2].tenant])
+    assert [each.fair_share for each in shares] == pytest.approx([0.1, 0.3, 0.6])

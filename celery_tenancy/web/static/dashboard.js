@@ -6,7 +6,8 @@ const banner = document.getElementById("banner");
 const RETRY_SECONDS = 2;
 const PATIENCE_SECONDS = 20;
 
-const keyOf = (node) => `${node.nodeName} ${node.id || node.dataset?.key || ""}`;
+// A form's own `id` property is hidden by its field of that name.
+const keyOf = (node) => `${node.nodeName} ${node.getAttribute?.("id") ?? node.dataset?.key}`;
 
 // What the visitor is typing in, or has selected something in, is left as it is.
 function isHeld(element) {
@@ -104,7 +105,7 @@ document.getElementById("return")?.addEventListener("click", (event) => {
 });
 
 document.addEventListener("keydown", (event) => {
-  const search = [...document.querySelectorAll("[role=search] input")].find((each) => ["q", "contains"].includes(each.name));
+  const search = document.querySelector("input[name=q]");
   if (event.key === "/" && search && !event.target.matches("input, select, textarea")) {
     event.preventDefault();
     search.focus();
