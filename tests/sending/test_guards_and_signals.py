@@ -102,6 +102,7 @@ def test_however_slowly_a_canvas_is_made_it_does_not_overfill_redis(make_fleet, 
     with pytest.raises(StoreUnavailable, match="is full"):
         (group(iter(members)) if streams else chord(members, fleet.work.s())).delay()
     assert bool(fleet.tenancy.tenants()) == streams
+    fleet.redis.client.config_set("maxmemory", 0)
 
 
 def test_a_refused_send_leaves_no_subscription_to_its_result(make_fleet):

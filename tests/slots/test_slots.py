@@ -170,7 +170,7 @@ def test_a_failing_item_is_tried_three_more_times_and_holds_up_nothing(drive, ba
     assert processor.after(0) == [0]
     assert ((0, doomed) in processor.done, processor.api.slots()[0].failed) == (True, [])
     # The keys of the slot's finished items go with its failure.
-    assert len(package_keys(processor.app.backend.client)) == len(with_failure) - (base is Keyed)
+    assert len(with_failure - package_keys(processor.app.backend.client)) == (base is Keyed)
 
 
 def test_a_fetch_that_fails_is_tried_at_the_next_tick(drive):

@@ -131,7 +131,7 @@ def test_within_a_tenant_priority_comes_first_and_then_the_order_sent(make):
     priorities = [None, 9, 0, 5, 4, 0, None, 6] * 4
     for number, priority in enumerate(priorities):
         (fleet.work, fleet.other)[number % 3 == 0].apply_async([number], tenant="free-1", priority=priority)
-    expected = sorted(range(32), key=lambda number: 5 if priorities[number] is None else priorities[number])
+    expected = sorted(range(32), key=lambda number: priorities[number] or 0)
     assert [claim.label for claim in ScriptWorker(fleet.app).run(32, slots=4)] == expected
 
 

@@ -93,7 +93,7 @@ def test_tiers_overrides_and_slots(fleet):
 
 def test_doctor_says_how_to_mend_each_finding(fleet):
     fleet.work.apply_async(queue="forgotten")
-    fleet.redis.client.config_set("maxmemory", "1gb", "maxmemory-policy", "volatile-lru")
+    fleet.redis.client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
     remedies = " ".join(finding["remedy"] for finding in fleet.run("doctor", "--json", code=1))
     for remedy in ("-Q forgotten", "noeviction", "appendonly", "celery beat"):
         assert remedy in remedies

@@ -143,4 +143,4 @@ def test_bad_calls_name_their_cause(redis_server, key, cost, cause):
 
 def test_a_wrong_algorithm_suggests_the_right_one():
     with pytest.raises(ConfigurationError, match="Did you mean 'sliding'"):
-        RateLimiter(None, "10/m", algorithm="slidng")
+        RateLimiter(redis.Redis(host="unused.invalid"), "10/m", algorithm="slidng")

@@ -3,7 +3,7 @@ from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
 from celery_tenancy import ConfigurationError, Draining, NotFound, TenancyError
-from tests.harness.internals import package_keys, stores_text
+from tests.harness.internals import stores_text
 from tests.harness.processes import until
 from tests.harness.simulation import ScriptWorker, skip_ahead
 
@@ -96,11 +96,10 @@ def test_cancel_all_aborts_what_runs_too(any_fleet):
 @pytest.mark.parametrize("scope", [{"tenant": "acme"}, {"queue": "celery"}, {"task": "keyed"}])
 def test_drain_refuses_new_sends_until_resumed(make_fleet, scope):
     fleet = make_fleet()
-    fleet.tenancy.resume(**scope)
-    before = package_keys(fleet.redis.client)
     fleet.tenancy.drain(**scope)
     fleet.tenancy.resume(**scope)
-    assert package_keys(fleet.redis.client) == before
+    fleet.assert_tidy()
+    assert fleet.tenancy.pauses() == []
     fleet.tenancy.drain(**scope)
     with pytest.raises(Draining):
         fleet.keyed.delay("acme")
