@@ -68,6 +68,9 @@ class Commands:
         # A running task may have sent its retry in between.
         return taken + aborted + self.evict(scope, "cancel", progress)
 
+    def store_owed_results(self, queues: Iterable[str]) -> None:
+        self._endings.store_results(queues)
+
     def set_task_rate(self, name: str, rate: object) -> bool:
         """Returns False if the task is not one of ours."""
         task = private.registered_task(self._app, name)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any
 
-from ..control.commands import Progress
+from ..control.commands import Commands, Progress
 from ..control.replay import replay
 from ..model.errors import ConfigurationError, NotFound
 from ..model.history import FailedTask, FailureGroup, Page, TaskInfo
@@ -22,6 +22,7 @@ from ..store.tiers import record_tiers
 from .operator import Operator
 
 LARGEST_PAGE, LONGEST_SEARCH = 1000, 1024
+NONE_KEPT = "This app is on the broker backlog, which keeps no failures."
 
 Since = Duration | str | date | None
 
@@ -129,6 +130,10 @@ class Repairs(Operator):
         return failures.groups(self._store, self._past_scope(tenant, queue, task))
 
     def _replay(self, page: Sequence[Kept]) -> list[str]:
+        # Celery may not have heard of a death yet. Later, that would fail the links which the replay carries on.
+        # The task may also turn out to have succeeded, which drops its failure.
+        if queues := {kept.info.queue for kept in page if kept.info.error == "WorkerLostError"}:
+            Commands(self.app).store_owed_results(queues)
         # Redis forgets an idle tenant's tier, and the replays would start on the default one.
         answers = self._extension.tiers.for_adoption(filter(None, (kept.info.tenant for kept in page)))
         record_tiers(self._store, {tenant: (tier, at) for tenant, (tier, at) in answers.items() if tier})
@@ -141,7 +146,8 @@ class Repairs(Operator):
         found = self._kept(task_id)
         taken = take(found)
         if not taken:
-            raise NotFound(f"No failure of task {brief(str(task_id))} is kept. It may have been replayed or discarded.")
+            cause = NONE_KEPT if self._extension.backlog.in_broker else "It may have been replayed or discarded."
+            raise NotFound(f"No failure of task {brief(str(task_id))} is kept. {cause}")
         self._log(action, found[0].info.tenant, id=task_id, task=found[0].info.task)
         return taken[0]
 

@@ -5,11 +5,19 @@ from types import SimpleNamespace
 
 import msgpack
 import pytest
+from celery import chain
+from celery.bin.base import CLIContext
 from celery.worker import state
+from click.testing import CliRunner
 
 from celery_tenancy import ConfigurationError, NotFound, Tenancy
+from celery_tenancy.control.endings import Endings
+from celery_tenancy.model.outcomes import Died
 from celery_tenancy.store import bodies
+from celery_tenancy.surfaces import cli
 from celery_tenancy.surfaces.cli import reporting
+from celery_tenancy.testing.server import throwaway_redis
+from celery_tenancy.testing.worker import Submission
 from celery_tenancy.worker import attempts
 
 
@@ -43,6 +51,36 @@ def test_whoever_loses_the_race_for_a_large_failure_is_told_that_it_has_gone(sho
     with pytest.raises(NotFound, match="may have been replayed"):
         fleet.tenancy.replay(sent.id)
     assert len(fleet.run(throw=False)) == 1
+
+
+@pytest.mark.parametrize("had_succeeded", [False, True])
+def test_a_death_that_no_worker_has_told_celery_of_is_told_before_its_replay(shop, monkeypatch, had_succeeded):
+    first = shop.task(name="first", max_deliveries=1)(lambda account: 1)
+    after, fleet = shop.task(name="after", tenant_key=None)(lambda value: value), shop.open()
+    last = chain(first.s("acme"), after.s())()
+    with monkeypatch.context() as patch:
+        patch.setattr(Submission, "execute", lambda submission: submission.attempt.stop(Died()))
+        patch.setattr(Endings, "finish_some", lambda *_: (0, False))
+        fleet.run(throw=False)
+    if had_succeeded:
+        shop.app.backend.mark_as_done(last.parent.id, 1)
+    assert fleet.tenancy.replay_all("acme") == (not had_succeeded)
+    assert last.parent.state == ("SUCCESS" if had_succeeded else "FAILURE")
+    fleet.advance(1)
+    assert shop.app.AsyncResult(last.id).state == "PENDING"
+    assert [run.name for run in fleet.run(throw=False)] == ([] if had_succeeded else ["first", "after"])
+
+
+def test_the_broker_backlog_says_that_it_keeps_no_failures(make_shop):
+    shop = make_shop(tenancy_backlog="broker")
+    with throwaway_redis() as url:
+        shop.app.conf.tenancy_redis_url = url
+        failing(shop).bind(shop.app)
+        with pytest.raises(NotFound, match="broker backlog"):
+            Tenancy(shop.app).replay("some-id")
+        for command in (["failed"], ["failed", "--by-error"], ["replay", "--tenant", "acme"]):
+            result = CliRunner().invoke(cli.tenancy, command, obj=CLIContext(shop.app, True, None))
+            assert (result.exit_code, "broker backlog" in result.output) == (0, True)
 
 
 def test_an_attempt_that_never_reached_the_pool_is_no_run(shop, monkeypatch):

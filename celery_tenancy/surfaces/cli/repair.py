@@ -9,9 +9,12 @@ from typing import Any
 
 import click
 
+from ...app.extension import extension_of
 from ...model.errors import NotFound
 from ...model.history import Page, Usage
 from ...model.text import counted, printable
+from ..repair import NONE_KEPT
+from ..tenancy import Tenancy
 from .common import (
     BAD_INPUT,
     F,
@@ -38,6 +41,14 @@ def _failure_options(command: F) -> F:
     command = click.option("--since", help="Only failures this recent, such as 1h or 2027-01-31T09:00 (UTC).")(command)
     command = click.option("--error", help="The name of the exception's class.")(command)
     return click.argument("task_id", required=False)(scope_options(command))
+
+
+def _open_failures() -> Tenancy:
+    """An empty list must not pass for a sign that nothing has failed."""
+    api = open_tenancy()
+    if extension_of(api.app).backlog.in_broker:
+        click.echo(NONE_KEPT, err=True)
+    return api
 
 
 def _show_page(name: str, page: Page[Any], as_json: bool) -> None:
@@ -69,7 +80,7 @@ def tasks(as_json: bool, limit: int, after: str | None, **filters: Any) -> None:
 @json_option
 def failed(task_id: str | None, by_error: bool, as_json: bool, **filters: Any) -> None:
     """List the tasks that failed for good, or show one with its traceback."""
-    api = open_tenancy()
+    api = _open_failures()
     if task_id is not None:
         failure = api.failure(task_id.strip())
         if failure is None:
@@ -113,7 +124,7 @@ def replay(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filte
         new_id = open_tenancy().replay(str(task_id).strip()).id
         answer(as_json, new_id, f"Replayed as task {new_id}.")
     else:
-        _take_all(open_tenancy().replay_all, "Replay", filters, dry_run, yes, as_json)
+        _take_all(_open_failures().replay_all, "Replay", filters, dry_run, yes, as_json)
 
 
 @tenancy.command()
@@ -127,7 +138,7 @@ def discard(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filt
         open_tenancy().discard(str(task_id).strip())
         answer(as_json, None, f"Discarded the failure of task {task_id}.")
     else:
-        _take_all(open_tenancy().discard_all, "Discard", filters, dry_run, yes, as_json)
+        _take_all(_open_failures().discard_all, "Discard", filters, dry_run, yes, as_json)
 
 
 def _text_cell(text: str | None) -> str:
