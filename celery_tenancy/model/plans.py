@@ -80,6 +80,8 @@ class Use:
 class Plan:
     #: The worker's ``--time-limit`` and ``--soft-time-limit``.
     pool_limits: tuple[float | None, float | None] = (None, None)
+    #: Whether this process's last send of the task was a duplicate, and so the next may well be.
+    had_duplicate = False
 
     def __init__(
         self,
@@ -113,6 +115,7 @@ class Plan:
         self.grouped = [use for use in by_name if use.by]
         self.priced = [use for use in by_name if use.cost]
         self.shape = self._shape()
+        self._is_positional = all(each.kind in _POSITIONAL for each in signature.parameters.values())
         self._key_readers = self._readers(f"{task}: {key_rule.option}", key_rule.by) if key_rule else ()
 
     def _readers(self, what: str, by: Sequence[Source]) -> tuple[Reader | None, ...]:
@@ -169,6 +172,14 @@ class Plan:
             if use.cost and isinstance(use.limit, RateLimit)
         ]
 
+    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        names = self.signature.parameters
+        if self._is_positional and not kwargs and len(args) == len(names):
+            return dict(zip(names, args, strict=True))
+        call = self.signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return call.arguments
+
     def key(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], tenant: str, *, may_merge: bool
     ) -> dict[str, Any] | None:
@@ -179,9 +190,7 @@ class Plan:
         parts: object = [group_key(reader.what, reader(args, kwargs)) for reader in self._key_readers if reader]
         try:
             if rule.by_arguments and not rule.by:
-                call = self.signature.bind(*args, **kwargs)
-                call.apply_defaults()
-                parts = call.arguments
+                parts = self._by_name(args, kwargs)
             text = json.dumps([rule.name or [self.task], tenant, parts], sort_keys=True)
         except (TypeError, ValueError) as error:
             raise InvalidTask(

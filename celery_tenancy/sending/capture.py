@@ -25,7 +25,7 @@ from ..tasks.attempt import is_concluding
 from ..tasks.base import MAX_RETRIES, AbortableTask
 from .backlog import DEFERRED, JOB, Backlog, Send, checked_priority, on_behalf_of_task
 from .batches import current_batch
-from .duplicates import survivor_result
+from .duplicates import known_duplicate, survivor_result
 from .naming import assign_tenant
 
 _POSITIONAL = ("countdown", "eta", "task_id", "producer", "connection", "router", "result_cls", "expires")
@@ -80,7 +80,7 @@ class Capture:
     _is_sure = _routable = False
     #: Whether the guards have allowed the call for ``_tenant`` already.
     _checked = False
-    _may_merge = False
+    may_merge = False
     job: Job | None = None
 
     def __init__(
@@ -101,7 +101,7 @@ class Capture:
         if task and (task._tenancy.key_rule or task._tenancy.preemptible):
             if self._backlog.in_broker:
                 task._tenancy.require_redis_backlog()
-            self._may_merge = not self._is_awaited(options)
+            self.may_merge = not self._is_awaited(options)
 
     def _is_awaited(self, options: dict[str, Any]) -> bool:
         """Whether something follows the task, or a canvas that was sent earlier waits for this very id."""
@@ -114,8 +114,21 @@ class Capture:
         is_frozen = self._batch.is_frozen if self._batch else options.get("task_id")
         return bool(is_frozen and self._extension.app.current_worker_task)
 
+    def shortcut(self, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+        """In a run of duplicates, the result of one more. A receiver of the signals could still change its key."""
+        plan = self._task._tenancy if self._task else None
+        if not (plan and plan.had_duplicate) or self._batch or _has_listeners():
+            return None
+        return known_duplicate(self._extension.app, plan, args, kwargs, self._tenant, options)
+
+    def result_of(self, result: Any) -> Any:
+        survivor_id = self.job and self.job.survivor
+        if self._task:
+            self._task._tenancy.had_duplicate = bool(survivor_id)
+        return survivor_result(result, survivor_id) if survivor_id else result
+
     def _keyed(self, task: AbortableTask, job: Job, args: Any, kwargs: Any) -> Job:
-        job.key = task._tenancy.key(args, kwargs, job.lane.tenant, may_merge=self._may_merge)
+        job.key = task._tenancy.key(args, kwargs, job.lane.tenant, may_merge=self.may_merge)
         return job
 
     def _outline(self, task: AbortableTask, args: Any, kwargs: Any) -> Job:
@@ -277,11 +290,13 @@ def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
         if pending is not None:
             capture.check_only(name, args or (), kwargs or {}, options, pending)
             return None
+        if capture.may_merge and (result := capture.shortcut(args or (), kwargs or {}, options)):
+            return result
         options["router"] = options["producer"] = capture
         try:
             result = original(app, name, args, kwargs, **options)
         finally:
             capture.release()
-        return survivor_result(result, capture.job.survivor) if capture.job and capture.job.survivor else result
+        return capture.result_of(result) if capture.job else result
 
     return send_task

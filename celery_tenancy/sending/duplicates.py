@@ -7,8 +7,39 @@ from functools import partial
 from typing import Any
 
 from celery.result import ResultSet
+from kombu.exceptions import OperationalError
 
+from ..app.extension import extension_of
 from ..compat.shared_results import Polling, sharing
+from ..model.plans import Plan
+from ..store.backlog import unchanged_survivor
+
+#: A send with any of these takes the full path, which checks them and heeds them.
+_NOT_PLAIN = ("countdown", "eta", "expires", "priority", "task_id")
+
+
+def known_duplicate(
+    app: Any, plan: Plan, args: Any, kwargs: Any, tenant: str | None, options: Mapping[str, Any]
+) -> Any:
+    """The survivor's result, if Redis can tell without the message. Making that is most of what a send costs."""
+    if app.current_worker_task or any(map(options.get, _NOT_PLAIN)):
+        return None
+    key = plan.key(args, kwargs, tenant or "", may_merge=True)
+    if not key or key["keeps_last"]:
+        return None
+    # Bad arguments are refused as in any send.
+    plan.groups(args, kwargs, tenant)
+    plan.costs(args, kwargs)
+    try:
+        survivor_id = unchanged_survivor(extension_of(app).store, key)
+    except OperationalError:
+        # The full send has the caller's retry policy, and raises if Redis stays away.
+        return None
+    if not survivor_id:
+        return None
+    result = app.AsyncResult(survivor_id, backend=sharing(app.backend))
+    result.ignored, result.duplicate = bool(options.get("ignore_result")), True
+    return result
 
 
 def survivor_result(dropped: Any, survivor_id: str) -> Any:

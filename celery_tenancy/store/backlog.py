@@ -170,6 +170,11 @@ def _without_duplicates(store: Store, jobs: Sequence[Job]) -> list[Job]:
     return [*(job for job in jobs if not (job.key and "merges" in job.key)), *merging.values()]
 
 
+def unchanged_survivor(store: Store, key: dict[str, Any]) -> str | None:
+    """The id of the task that a send with this key would be a duplicate of, and leave as it is."""
+    return store.call("send/survivor", key, patience=()) or None
+
+
 def check_guards(store: Store, jobs: Sequence[Job], patience: Patience, *, pending: int = 0) -> None:
     """Spends and checks the guards, and stores nothing. ``pending`` more tasks count toward ``max_backlog``."""
     bodies.check_room(store, sum((0 if job.body else len(job.message)) + JOB_OVERHEAD for job in jobs))

@@ -73,6 +73,23 @@ def test_a_duplicate_that_is_due_sooner_brings_the_survivor_forward(shop):
     assert [run.id for run in fleet.run()] == [first.id]
 
 
+@pytest.mark.parametrize(("options", "is_merged"), [({}, False), ({"countdown": 60}, True), ({"expires": 1}, True)])
+def test_in_a_run_of_duplicates_only_one_that_changes_the_survivor_makes_a_message(
+    shop, monkeypatch, options, is_merged
+):
+    sync, fleet, made = echo(shop, unique=Unique()), shop.open(), []
+    first = sync.apply_async(("acme",), **options)
+    sync.apply_async(("acme",), **options)
+    create = shop.app.amqp.create_task_message
+    monkeypatch.setattr(shop.app.amqp, "create_task_message", lambda *a, **k: made.append(a) or create(*a, **k))
+    last = sync.delay("acme")
+    assert (last.id, last.duplicate, bool(made)) == (first.id, True, is_merged)
+    assert not sync.delay("globex").duplicate
+    fleet.advance(5)
+    assert first.id in [run.id for run in fleet.run()]
+    assert last.get() == 0
+
+
 def test_a_duplicate_spends_no_guard(make_shop):
     shop = make_shop(tenancy_tiers={"free": {"max_backlog": 1, "enqueue_limit": "2/h"}})
     sync, fleet = echo(shop, unique=Unique()), shop.open()
