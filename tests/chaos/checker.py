@@ -1,6 +1,6 @@
 """Reads the facts of a run, and says what it did wrong."""
 
-from . import admissions, outcomes, stalls, usage
+from . import admissions, keys, outcomes, stalls, usage
 
 CHECKS = {
     "lost": outcomes.lost,
@@ -15,6 +15,7 @@ CHECKS = {
     "over a rate": admissions.over_a_rate,
     "over a cap": admissions.over_a_cap,
     "never bound": admissions.never_bound,
+    "broken key": keys.broken_keys,
     "stalled": stalls.stalled,
     "wrong usage": usage.wrong_usage,
 }

@@ -12,6 +12,7 @@ from kombu.exceptions import EncodeError, OperationalError
 
 from celery_tenancy import InvalidTask
 
+from .keys import KeyLoad
 from .limits import LARGEST_COST, LIMITS
 
 OUTAGES = (OperationalError, redis.RedisError)
@@ -75,9 +76,10 @@ class Sender:
 
 
 class Load:
-    def __init__(self, sender, seed):
+    def __init__(self, sender, seed, app, note):
         self._sender, self._dice = sender, random.Random(f"load {seed}")
         self._revokes, self.invoices = [], []
+        self._keys = KeyLoad(app, note, random.Random(f"keys {seed}"), OUTAGES)
 
     def _revoke_soon(self, sent):
         heapq.heappush(self._revokes, (time.time() + self._dice.uniform(0, 0.4), sent))
@@ -149,6 +151,7 @@ class Load:
                 next_burst = time.monotonic() + 1
             elif now >= next_occasional:
                 self._occasional()
+                self._keys.send_some()
                 next_occasional = time.monotonic() + 0.08
             elif now >= next_ordinary:
                 size = self._ordinary()

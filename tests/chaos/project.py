@@ -17,6 +17,7 @@ from tests.harness.admission import admitted_at, attempt_id
 from tests.harness.fleet import configured_app
 from tests.harness.history import record
 
+from . import keys
 from .limits import LIMITS, PATIENCE, RETRY_COUNTDOWN, WEIGHTS, tier_of
 
 PAGE_SECONDS = 0.1
@@ -139,6 +140,7 @@ def make_app(config):
     for name in {"plain", *(name for limit in LIMITS for name in limit.tasks)}:
         limits = [declare(limit) for limit in LIMITS if name in limit.tasks]
         app.task(name=name, base=ct.TenantTask, bind=True, shared=False, limits=limits)(work)
+    keys.add_tasks(app, note)
     return app
 
 

@@ -56,7 +56,7 @@ class Run:
         self.note = partial(record, self.history.path)
         self.sender = Sender(self.fleet.app, self.note)
         self._idle_at = 0
-        self.load = Load(self.sender, seed)
+        self.load = Load(self.sender, seed, self.fleet.app, self.note)
         self.observer, is_over = Observer(self.history.path, self.tenancy, self.note), threading.Event()
         stack.callback(is_over.set)
         watch_for_pauses(partial(self.note, worker=None), is_over.is_set)
