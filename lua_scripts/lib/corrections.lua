@@ -17,14 +17,16 @@ local function read_entries(state)
   return entries
 end
 
-local function write_entries(entries)
-  local parts, total, last = { struct.pack('dd', 0, now) }, 0, now
+-- The newest entry must not look newly opened, or each charge that follows a correction would put it off.
+local function write_entries(entries, opened, length)
+  local parts, total, last = { '' }, 0, now
   for _, entry in ipairs(entries) do
     if entry[2] > 0 then
       total, last = total + entry[2], max(last, entry[1])
       parts[#parts + 1] = struct.pack('dd', last, total)
     end
   end
+  parts[1] = struct.pack('dd', 0, min(opened, last - length))
   return table.concat(parts), last
 end
 
@@ -99,7 +101,7 @@ function correct.sliding(state, limit, period, amount, slack, charged_at)
     if amount > fits then postpone_entries(entries, amount - fits, used + fits, period + slack) end
   end
   merge_entries(entries, limit)
-  return write_entries(entries)
+  return write_entries(entries, #state > 0 and struct.unpack('d', state, 9) or now, period + slack)
 end
 
 function correct.fixed(state, limit, period, amount, _, charged_at)

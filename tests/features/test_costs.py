@@ -51,6 +51,18 @@ def test_wrong_estimates_spend_the_true_limit(shop, algorithm):
     assert 0.95 * 10_000 <= spent <= 10_000 + 60
 
 
+def test_a_late_refund_does_not_merge_old_charges_into_the_next(shop):
+    ask, fleet = asker(shop, tokens()), shop.open()
+    with redis.Redis.from_url(fleet.redis_url) as client:
+        limiter = RateLimiter(client, "1000/m", name="tokens")
+        ask.delay("acme", 900)
+        fleet.run(duration=30)
+        limiter.adjust(amount=-100)
+        ask.delay("acme", 100)
+        ask.delay("acme", 800)
+        assert len(fleet.run(duration=31)) == 2
+
+
 @pytest.mark.parametrize("cost", [-1, math.nan, "5", 1e300])
 def test_a_bad_cost_is_named(shop, cost):
     with pytest.raises(InvalidTask, match="report_cost for 'tokens'"):
