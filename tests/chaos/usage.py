@@ -13,6 +13,8 @@ from collections import Counter
 from dataclasses import replace
 from math import inf
 
+from . import keys
+
 
 def _is_certain(facts, attempt, idle_at, id_uses):
     step = attempt.step
@@ -29,6 +31,7 @@ def _bounds(facts, idle_at):
     most = Counter(start.tenant for start in facts("start"))
     most.update(each.tenant for each in facts("aborted") if each.attempt not in facts.by_id)
     most.update(step.tenant for step in facts.steps if facts.results.get(step.id, [None])[0] == "FAILURE")
+    most.update(keys.TENANT for _ in facts("key start"))
     return least, most
 
 
