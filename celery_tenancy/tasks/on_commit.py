@@ -16,6 +16,13 @@ from ..model.tenants import INHERITED, TENANT, inherited_tenant, key_text
 _waiting: WeakValueDictionary[tuple[int, str | None], WeakSet[Any]] = WeakValueDictionary()
 
 
+def _merging_key(task: Any, args: Any, kwargs: Any, tenant: str | None, options: dict[str, Any]) -> str | None:
+    """Sends that share it become one task at the commit, and so spend one guard."""
+    may_merge = not any(map(options.get, ("chain", "chord", "link", "link_error", "task_id")))
+    key = task._tenancy.key(args, kwargs, tenant or "", may_merge=may_merge)
+    return str(key["id"]) if key and "merges" in key else None
+
+
 def send_on_commit(task: Any, args: Any, kwargs: Any, rest: Sequence[Any], options: dict[str, Any]) -> None:
     transaction = import_module("django.db.transaction")
     inherited = options.setdefault(INHERITED, inherited_tenant() or "")
@@ -25,9 +32,13 @@ def send_on_commit(task: Any, args: Any, kwargs: Any, rest: Sequence[Any], optio
     named = key_text(options.get(TENANT, (options.get("headers") or {}).get(TENANT)))
     tenant = task._tenancy.tenant(args or (), kwargs or {}, named, inherited or None)
     others = _waiting.setdefault((id(transaction.get_connection()), tenant), WeakSet())
-    extension_of(task.app).check_send(task, args, kwargs, options, len(others))
+    key = _merging_key(task, args or (), kwargs or {}, tenant, options)
+    is_duplicate = key is not None and any(vars(other)["key"] == key for other in others)
+    checked = {**options, GUARD: False} if is_duplicate else options
+    extension_of(task.app).check_send(task, args, kwargs, checked, len(others))
 
     send = partial(task.apply_async, args, kwargs, *rest, **{**options, GUARD: False})
-    vars(send)["others"] = others
-    others.add(send)
+    if not is_duplicate:
+        vars(send).update(others=others, key=key)
+        others.add(send)
     transaction.on_commit(send)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from celery import chain, chord, group
 
@@ -99,6 +101,22 @@ def test_a_duplicate_spends_no_guard(make_shop):
     group(sync.s("acme", 1) for _ in range(120))()
     fleet.run()
     assert not sync.delay("acme", 2).duplicate
+
+
+def test_duplicates_in_one_transaction_spend_one_guard(make_shop, monkeypatch):
+    shop, sends = make_shop(tenancy_tiers={"free": {"max_backlog": 2}}, tenancy_default_tier="free"), []
+    transaction = SimpleNamespace(get_connection=lambda: shop, on_commit=sends.append)
+    monkeypatch.setattr("celery_tenancy.tasks.on_commit.import_module", lambda _: transaction)
+    sync, fleet = echo(shop, unique=Unique()), shop.open()
+    for value in (1, 1, 1, 2, 2):
+        sync.delay_on_commit("acme", value)
+    with pytest.raises(BacklogFull):
+        sync.delay_on_commit("acme", 3)
+    with pytest.raises(BacklogFull):
+        sync.apply_async_on_commit(("acme", 1), link=sync.si("acme"))
+    for send in sends:
+        send()
+    assert values(fleet.run()) == [1, 2]
 
 
 @pytest.mark.parametrize("end", ["revoke", "clear", "expiry", "failure"])
