@@ -1,6 +1,7 @@
 """How fast the dashboard's pages are, and what open tabs cost Redis: ``python -m benchmarks.dashboard``."""
 
 import heapq
+import multiprocessing
 import re
 import statistics
 import time
@@ -23,8 +24,14 @@ def fill(fleet, tenants, tasks):
     send_all(fleet.work, [(f"free-{number % 100}", -1) for number in range(FAILURES)])
     until(lambda: sum(each.count for each in tenancy.failure_groups()) == FAILURES, "the failures", pause=0.2)
     worker.stop()
-    send_all(fleet.work, ((f"free-{number % tenants}",) for number in range(tasks - tasks // 10)))
-    send_all(fleet.work, [("free-1",)] * (tasks // 10))
+    spread, started = tasks - tasks // 10, time.monotonic()
+    calls = [(f"free-{number * tenants // spread}",) for number in range(spread)] + [("free-1",)] * (tasks // 10)
+    helper = multiprocessing.get_context("fork").Process(target=send_all, args=(fleet.work, calls[: tasks // 2]))
+    helper.start()
+    send_all(fleet.work, calls[tasks // 2 :])
+    helper.join()
+    assert tenancy.queue("celery").waiting == tasks
+    report("filling the store", "s", time.monotonic() - started)
     return fleet.work.delay("free-1").id, tenancy.failed(limit=1)[0].id
 
 
