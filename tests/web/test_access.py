@@ -87,12 +87,13 @@ def test_a_tenant_changes_only_its_own_tasks(world):
     for name in (*SWITCHES, "clean", "release", "reset-slots", "finish-upgrade"):
         form = {"tenant": "acme", "tier": "pro", "weight": 9, "limit": "vendor", "value": "9/s", "name": "digest"}
         assert client.post(f"/do/{name}", data=form, headers=SAME_SITE).status_code == 403
-    for name in JOBS:
+    # A cancel by id comes first, while both tenants have a task with the one id.
+    for name in sorted(JOBS):
         ids = [world.failed["globex"], *world.waiting["globex"]]
         for form in ({"tenant": "globex"}, {"id": ids}, {"queue": "celery", "tenant": ["", "globex"]}):
             client.post(f"/do/{name}", data=form, headers=SAME_SITE).get_data()
     assert state_of(world, "globex") == before
-    assert [each.argsrepr for each in world.tenancy.tasks("acme")] == ["('acme', 'fail-acme-secret')"]
+    assert state_of(world, "acme")[1:3] == ([], [])
     assert {(each.user, each.tenant) for each in world.tenancy.actions()} == {("bob", "acme")}
 
 
