@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar
 from celery.exceptions import SoftTimeLimitExceeded
 
 from ..compat import django_threads
+from ..compat.greenlets import keep_to_this_greenlet
 from ..compat.task_stacks import Stacks
 
 logger = logging.getLogger(__name__)
@@ -48,32 +49,10 @@ def context_for_waiting() -> Context:
     return context
 
 
-def _keep_to_this_greenlet(loop: Loop) -> None:
-    """asyncio marks a whole thread as running a loop and a task, and gevent runs every task on that one thread."""
-    greenlet = sys.modules["greenlet"]
-    own = greenlet.getcurrent()
-    task: Any = None
-
-    def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
-        nonlocal task
-        if greenlets[0] is own:
-            if task := asyncio.current_task(loop):
-                asyncio._leave_task(loop, task)
-            asyncio._set_running_loop(None)
-        if earlier:
-            earlier(event, greenlets)
-        if greenlets[1] is own:
-            asyncio._set_running_loop(loop)
-            if task:
-                asyncio._enter_task(loop, task)
-
-    earlier = greenlet.settrace(on_switch)
-
-
 def _turn(loop: Loop) -> None:
     monkey = sys.modules.get("gevent.monkey")
     if monkey and monkey.is_module_patched("threading"):
-        _keep_to_this_greenlet(loop)
+        keep_to_this_greenlet(loop)
     while True:
         # asyncio lets these out of the loop, besides handing them to whoever awaits the coroutine that raised them.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from celery import current_app
+from celery.app import app_or_default
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import re_path
@@ -52,7 +52,7 @@ async def _as_they_come(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
 
 
 def serve(request: Any, page: str, authorize: Authorize = superusers, app: Any = None) -> Any:
-    app = app or current_app._get_current_object()  # type: ignore[attr-defined]
+    app = app or app_or_default()
     answer = Response.from_app(_site(app, authorize), _environ(request, page))
     options: dict[str, Any] = {"status": answer.status_code, "headers": dict(answer.headers)}
     if answer.content_length is not None:

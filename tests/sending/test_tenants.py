@@ -52,7 +52,9 @@ def test_a_producer_without_the_package_is_adopted(any_fleet):
     )
     fleet.worker()
     seen = tenants_by_label(fleet, 3)
-    assert seen == {"header": "42", "argument": "acme", "option": "beta"}
+    # AMQP drops a property that it does not know.
+    option = "beta" if fleet.config["broker_url"].startswith("redis") else None
+    assert seen == {"header": "42", "argument": "acme", "option": option}
     fleet.assert_tidy()
 
 
