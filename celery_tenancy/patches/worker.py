@@ -39,6 +39,7 @@ def begin_shutdown(original: Original, consumer: Any, *args: Any, **options: Any
 def change_queues(original: Original, consumer: Any, *args: Any, **options: Any) -> None:
     original(*args, **options)
     consumer.tenancy_node.follow_queues()
+    consumer.tenancy_node.register()
 
 
 def sleep(_original: Original, _consumer: Any, seconds: float) -> None:

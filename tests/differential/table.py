@@ -85,6 +85,8 @@ class Scenario(NamedTuple):
     differs: tuple = ()
     here: object = None
     site: str = "defaults"
+    #: The backlogs that are compared. On the broker backlog, a task that a limit holds back loses its place.
+    backlogs: tuple = d.BACKLOGS
 
 
 def at(site, *scenarios):
@@ -203,7 +205,7 @@ TASK_OPTIONS = (
     S("a task's sending options", call(1), {"priority": 6, "expires": 600, "serializer": "msgpack"}),
     S("a task's compression", call(1), {"compression": "gzip"}),
     S("shadow_name", call(), {"shadow_name": lambda *_: "computed"}),
-    S("rate_limit", in_order(None, None, None), {"rate_limit": "50/s"}),
+    S("rate_limit", in_order(None, None, None), {"rate_limit": "50/s"}, backlogs=d.REDIS),
     S("a child", do("send_child", priority=3, headers={"mine": 1})),
     S("trail", do("send_child"), {"trail": False}),
     S("add_to_parent", do("send_child", {"add_to_parent": False})),

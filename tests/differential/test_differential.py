@@ -13,7 +13,7 @@ INTENDED = list(dict.fromkeys([*EVERYWHERE, *(each for scenario in SCENARIOS for
 def faults_of(observed, scenario):
     if BROKE in str(outcome := observed["plain"][scenario.name]["outcome"]):
         yield f"On plain Celery: {outcome}"
-    for backlog in BACKLOGS:
+    for backlog in scenario.backlogs:
         if pairs := unexplained(observed, scenario, backlog):
             yield f"It differs on the {backlog} backlog:{describe(pairs)}"
         pairs = differing(observed, scenario, backlog)

@@ -8,9 +8,10 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 
+import psutil
 import pytest
 from celery.exceptions import TaskRevokedError
 
@@ -55,7 +56,12 @@ def test_the_service(start, tmp_path):
         return [datetime.fromisoformat(line["completed_at"]).timestamp() for line in lines if line["user_id"] == user]
 
     def replicas():
-        return [child for child in service.children() if child.status() != "zombie" and "uvicorn" in child.cmdline()]
+        found = []
+        for child in service.children():
+            # The service may reap the one that crashed at any moment.
+            with suppress(psutil.NoSuchProcess):
+                found += [child] if "uvicorn" in child.cmdline() else []
+        return found
 
     service = run()
     assert [post(port, "/task", body)[0] for body in ({}, [], {"user_id": ""}, {"user_id": 1.5})] == [400] * 4
