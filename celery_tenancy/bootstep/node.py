@@ -161,7 +161,8 @@ class Node:
             self._opened = True
             if not self._server_checked:
                 self._check_server()
-            self.register()
+            with contextlib.suppress(OperationalError):
+                self.register()
                 # A backlog that can be moved in a moment starts in just its order.
                 self.upgrade.catch_up(seconds=2)
             if threads:
@@ -188,8 +189,7 @@ class Node:
 
     def register(self) -> None:
         """Before the first message of a queue, which would lose its place if Redis did not know that we serve it."""
-        with contextlib.suppress(OperationalError):
-            self._on_renewal(work.renew(self._store, self.worker, lease=self._lease_seconds))
+        self._on_renewal(work.renew(self._store, self.worker, lease=self._lease_seconds))
 
     def follow_queues(self) -> None:
         served = self._queues.served(self._consumer.task_consumer.queues)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from kombu.exceptions import OperationalError
 from redis.exceptions import OutOfMemoryError
 
 from ..app.connections import is_redis
@@ -39,7 +40,8 @@ def begin_shutdown(original: Original, consumer: Any, *args: Any, **options: Any
 def change_queues(original: Original, consumer: Any, *args: Any, **options: Any) -> None:
     original(*args, **options)
     consumer.tenancy_node.follow_queues()
-    consumer.tenancy_node.register()
+    with contextlib.suppress(OperationalError):  # the lease's next renewal does it then
+        consumer.tenancy_node.register()
 
 
 def sleep(_original: Original, _consumer: Any, seconds: float) -> None:
