@@ -1,6 +1,7 @@
 """How fast the dashboard's pages are, and what open tabs cost Redis: ``python -m benchmarks.dashboard``."""
 
 import heapq
+import itertools
 import multiprocessing
 import re
 import statistics
@@ -12,7 +13,8 @@ from celery_tenancy import Tenancy
 from celery_tenancy.web import ALL_TENANTS, Access, dashboard
 from tests.harness.processes import until
 
-from .bench import OURS, fleet_of, report, send_all, start_worker
+from .bench import OURS, fleet_of, per_call, report, send_all, start_worker
+from .operating import longest_script
 
 TABS, FAILURES = 10, 2000
 
@@ -33,6 +35,18 @@ def fill(fleet, tenants, tasks):
     assert tenancy.queue("celery").waiting == tasks
     report("filling the store", "s", time.monotonic() - started)
     return fleet.work.delay("free-1").id, tenancy.failed(limit=1)[0].id
+
+
+def slowest_page(tenancy):
+    """In milliseconds, of every mix of filters, with values that match much and values that match nothing."""
+    choices = {
+        "tenant": [None, "free-1", "free-7"],
+        "queue": [None, "celery"],
+        "task": [None, "work", "noop"],
+        "state": [None, "PENDING", "SCHEDULED", "SCHEDULED_FOR_RETRY", "RUNNING"],
+    }
+    mixes = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    return max(min(per_call(lambda _, mix=mix: tenancy.tasks(**mix), 1) for _ in range(3)) for mix in mixes) * 1000
 
 
 def visit(client, path):
@@ -62,6 +76,11 @@ def cost_of_tabs(fleet, client, paths, seconds):
 def main(tenants, tasks):
     with fleet_of(OURS) as fleet:
         waiting, failed = fill(fleet, tenants, tasks)
+        client = fleet.redis.client
+        client.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
+        longest_script(client)
+        report("the slowest page of 50 tasks, over all mixes of filters", "ms", slowest_page(Tenancy(fleet.app)))
+        report("longest script of those pages", "ms", longest_script(client))
         access = Access(user="bench", tenant=ALL_TENANTS, write=True, arguments=True)
         client = dashboard(fleet.app, authorize=lambda _: access).flask.test_client()
         views = ["/", "/?period=day", "/tenants", "/tenant?id=free-1", "/tasks", f"/task?id={waiting}", "/failures"]

@@ -1,6 +1,5 @@
 """An operator's calls, with 10,000 tenants and a million waiting tasks."""
 
-import itertools
 import time
 
 from tests.harness.processes import until
@@ -40,18 +39,6 @@ def longest_script(client):
     return longest / 1000
 
 
-def slowest_page(tenancy):
-    """In milliseconds, of every mix of filters, with values that match much and values that match nothing."""
-    choices = {
-        "tenant": [None, "free-flood", "free-7"],
-        "queue": [None, "celery"],
-        "task": [None, "work", "noop"],
-        "state": [None, "PENDING", "SCHEDULED", "SCHEDULED_FOR_RETRY", "RUNNING"],
-    }
-    mixes = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-    return max(min(per_call(lambda _, mix=mix: tenancy.tasks(**mix), 1) for _ in range(3)) for mix in mixes) * 1000
-
-
 def operating():
     from celery_tenancy import Tenancy
 
@@ -66,9 +53,6 @@ def operating():
         report("Redis memory a waiting task", "bytes", client.info("memory")["used_memory"] / 10**6)
         for name, cost in read_costs(fleet, tenancy).items():
             report(f"{name} at a million tasks", "ms", cost, small[name], "at 1,000")
-        longest_script(client)
-        report("the slowest page of 50 tasks, over all mixes of filters", "ms", slowest_page(tenancy))
-        report("longest script of those pages", "ms", longest_script(client))
 
         start_worker(fleet, pool="prefork", size=4)
         until(lambda: len(fleet.history("ran")) > 10_000, timeout=60, pause=0.5)
