@@ -17,7 +17,8 @@ def test_task_events_carry_the_tenant(any_fleet):
 
         until(heard, "the events")
 
-    fleet.worker("-E", "--heartbeat-interval", 1)
+    # Celery can drop an event that a pool thread adds while the loop flushes others.
+    fleet.worker("-E", "--heartbeat-interval", 1, pool="prefork", size=2)
     with fleet.app.connection_for_read() as connection:
         receiver = fleet.app.events.Receiver(connection, handlers={"*": events.append})
         with receiver.consumer_context(wakeup=False) as (listening, _, _):
