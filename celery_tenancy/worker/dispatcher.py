@@ -167,7 +167,7 @@ class Dispatcher:
         self._odd_slot = 0
         self.pump = Routine("The tenancy dispatcher", self._pump)
         self.pending = PendingCall(consumer.hub, self.pump.run_on_hub, waits=self.runs_inline)
-        self.flusher = Routine("The tenancy flusher", self.flush)
+        self.flusher = Routine("The tenancy flusher", self._flush_for_loop)
 
     @property
     def _vacant(self) -> int:
@@ -192,8 +192,18 @@ class Dispatcher:
     def wake(self) -> None:
         if not self._is_gathering:
             self.pump.poke()
-        if not self.active or (self.runs_inline and self.occupancy.busy):
+        if self._loop_cannot_report:
             self.flusher.poke()
+
+    @property
+    def _loop_cannot_report(self) -> bool:
+        return not self.active or (self.runs_inline and bool(self.occupancy.busy))
+
+    def _flush_for_loop(self) -> None:
+        """A flush takes the worker off the idle list, so the loop must ask again if it has come back meanwhile."""
+        if self._loop_cannot_report:
+            self.flush()
+            self.pump.poke()
 
     def call_soon(self, call: Callable[[], object]) -> None:
         """For what must run where the broker's connection is used."""
