@@ -40,6 +40,6 @@ def here() -> str:
 
 def back(**more: str) -> str:
     """The address of the page from which an action was begun. It never leads out of the dashboard."""
-    page, _, query = request.values.get("back", "").partition("?")
+    page, _, query = request.args.get("back", "").partition("?")
     query = urlencode([*parse_qsl(query), *more.items()])
     return url_for("pages.overview") + (page if page in PAGES else "") + (f"?{query}" if query else "")

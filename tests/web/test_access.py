@@ -141,5 +141,5 @@ def test_users_text_stays_text(world):
 
 def test_an_action_never_leads_out_of_the_dashboard(world):
     for back in ("//example.com", "https://example.com", "/\\example.com", "../../admin"):
-        answer = world.client().post("/do/pause?tenant=acme", data={"back": back}, headers=SAME_SITE)
+        answer = world.client().post("/do/pause", query_string={"tenant": "acme", "back": back}, headers=SAME_SITE)
         assert answer.location == "/?done=pause"

@@ -112,3 +112,9 @@ def test_what_a_tenant_leaves_of_its_fair_share_goes_to_the_others_by_weight(wor
     limited = replace(shares[1].tenant, reason="rate-limit")
     shares = shares_of([shares[0].tenant, limited, shares[2].tenant])
     assert [each.fair_share for each in shares] == pytest.approx([0.1, 0.3, 0.6])
+
+
+def test_a_form_that_is_too_large_does_not_break_the_page_that_refuses_it(world):
+    for access, status in [(OPERATOR, 413), (CUSTOMER, 403), (replace(OPERATOR, write=False), 403)]:
+        answer = world.client(access).post("/do/pause?back=queues", data={"tenant": "x" * 70_000}, headers=SAME_SITE)
+        assert (answer.status_code, 'id="return" href="/queues"' in answer.text) == (status, True)
