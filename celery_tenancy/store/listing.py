@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import bisect
+import itertools
 import re
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -58,7 +59,7 @@ def _is_cursor(part: str, words: Any) -> bool:
     return len(words) in (2, 4) and words[1].startswith(("[", "(")) and all(map(_PLACE.fullmatch, words[2:]))
 
 
-def _read_cursor(after: str | None) -> tuple[str, Any]:
+def read_cursor(after: str | None) -> tuple[str, Any]:
     try:
         if not after:
             return PARTS[0], False
@@ -102,14 +103,16 @@ def tasks(
     limit: int,
     after: str | None,
 ) -> Page[TaskInfo]:
-    first, cursor = _read_cursor(after)
+    first, cursor = read_cursor(after)
     parts = [part for part in PARTS[PARTS.index(first) :] if state is None or part in PARTS_OF[state]]
     queues = [scope.queue] if scope.queue else sorted(reports.queue_names(store))
     running = reports.running_jobs(store) if "running" in parts else []
     reports.catch_up(store)
     found: list[TaskInfo] = []
-    for _ in range(MOST_CALLS):
-        if not parts or len(found) >= limit:
+    for calls in itertools.count():
+        # One tenant's cursor must not stop between lanes, where it may name another's queue or task.
+        may_stop = not (scope.tenant and cursor and len(cursor) == 2)
+        if not parts or len(found) >= limit or (calls >= MOST_CALLS and may_stop):
             break
         source: Sequence[str] = queues[bisect.bisect_left(queues, cursor[0]) :] if cursor else queues
         if parts[0] == "running":

@@ -55,6 +55,8 @@ class Repairs(Operator):
         wanted = None if state is None else TaskState(choose("state", state, map(str, listing.PARTS_OF)))
         if contains is not None and not 0 < len(contains := str(contains)) <= LONGEST_SEARCH:
             raise ConfigurationError(f"contains must be 1 to {LONGEST_SEARCH} characters, not {brief(contains)}.")
+        # First, or its error would tell a tenant which queues exist.
+        listing.read_cursor(after)
         scope, size = self._filter(tenant, queue, task), _page_size(limit)
         return listing.tasks(
             self._store, scope, state=wanted, text=contains, in_arguments=search_arguments, limit=size, after=after

@@ -32,13 +32,16 @@ local function consider(number, job, lane)
   bytes = bytes + #reply[#reply]
 end
 
+-- The cursor just after the last job that it looked at.
+local after_job
+
 -- Returns the cursor if it had to stop.
 local function walk(queue, low, place, number)
   local key = listing.catalogue(part)
   while true do
     local member, lane = listing.next_lane(key, queue, scope, low, step)
     if member == nil then return end
-    if not member then return { queue, lane, place, number } end
+    if not member then return lane == low and { queue, low, place, number } or { queue, lane } end
     if low ~= '[' .. member then
       place, number = nil, nil
     end
@@ -49,6 +52,7 @@ local function walk(queue, low, place, number)
       if not step() then return { queue, low, place, number } end
       local job = jobs.find(each)
       place, number = string.format('%d', job.place), each
+      after_job = { queue, low, place, number }
       consider(each, job, lane)
     end
     if #page < most then
@@ -79,5 +83,7 @@ else
     if following then break end
   end
 end
+-- A cursor between lanes may name another tenant's queue or task.
+if scope.tenant and following and after_job then following = after_job end
 reply[1] = cmsgpack.pack({ rows, following })
 return reply

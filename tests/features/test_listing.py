@@ -1,3 +1,4 @@
+import base64
 import itertools
 
 import pytest
@@ -93,3 +94,20 @@ def test_actions_are_logged_with_who_and_when(loaded):
     (action,) = tenancy.actions()
     assert (action.user, action.action, action.tenant, action.at) == ("ann", "clear", "acme", fleet.now)
     assert action.details["task"] == "export"
+
+
+def test_a_tenants_cursor_names_nothing_of_another_tenant(shop, monkeypatch):
+    monkeypatch.setattr("celery_tenancy.store.listing.MOST_CALLS", 1)
+    deliver, fleet = shop.task(name="deliver")(lambda account: None), shop.open()
+    for number in range(210):
+        deliver.apply_async(("globex",), queue=f"m-secret{number}")
+    sent = [deliver.apply_async(("acme",), queue=queue).id for queue in ("a", "a", "z")]
+    for limit in (1, 2, 3):
+        pages = [fleet.tenancy.tasks("acme", limit=limit)]
+        while pages[-1].next:
+            assert b"secret" not in base64.urlsafe_b64decode(pages[-1].next)
+            pages.append(fleet.tenancy.tasks("acme", limit=limit, after=pages[-1].next))
+        assert [task.id for page in pages for task in page] == sent
+    with pytest.raises(ConfigurationError, match="after must be"):
+        fleet.tenancy.tasks("acme", queue="unknown", after="x")
+    fleet.tenancy.clear(tenant="globex")
