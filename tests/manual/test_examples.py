@@ -13,6 +13,7 @@ from datetime import datetime
 
 import psutil
 import pytest
+from celery import _state as celery_state
 from celery.exceptions import TaskRevokedError
 
 from celery_tenancy import Tenancy
@@ -23,6 +24,8 @@ from tests.harness.processes import ROOT, Process, celery_command, free_port, un
 def start(cleanup, tmp_path, redis_server, monkeypatch):
     monkeypatch.setenv("REDIS_URL", redis_server.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # Or the tasks of an example that a test loads would be added to every app that later tests make.
+    monkeypatch.setattr("celery._state._on_app_finalizers", set(celery_state._on_app_finalizers))
     return lambda *command, **env: cleanup(Process(command, tmp_path / f"{time.time_ns()}.log", env))
 
 
