@@ -10,12 +10,11 @@ from typing import Any
 from asgiref.sync import async_to_sync, iscoroutinefunction, markcoroutinefunction, sync_to_async
 from celery import current_app
 from django.conf import settings
-from kombu.utils.imports import symbol_by_name
 
 from ..app.extension import extension_of
 from ..model.errors import ConfigurationError
+from ..model.settings import imported_function
 from ..model.tenants import tenant_context, tenant_id
-from ..model.text import brief
 
 SETTING = "CELERY_TENANCY_REQUEST_TENANT"
 
@@ -24,13 +23,7 @@ def _configured_function() -> Callable[[Any], Any]:
     given = getattr(settings, SETTING, None) or extension_of(current_app).settings.request_tenant
     if not given:
         raise ConfigurationError(f"TenantMiddleware needs {SETTING}: a function from a request to its tenant's id.")
-    try:
-        function = symbol_by_name(given.strip()) if isinstance(given, str) else given
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigurationError(f"{SETTING}: cannot import {brief(given)}: {error}") from error
-    if not callable(function):
-        raise ConfigurationError(f"{SETTING} must be a function or its import path, not {brief(given)}.")
-    return function
+    return imported_function(SETTING, given)
 
 
 class TenantMiddleware:

@@ -107,14 +107,14 @@ def _redis_url(what: str, value: object) -> str:
     return f"{scheme.lower()}://{rest}"
 
 
-def _resolver(what: str, value: Any) -> Any:
+def imported_function(what: str, value: Any) -> Callable[..., Any]:
     try:
-        resolver = symbol_by_name(value.strip()) if isinstance(value, str) else value
+        function: Callable[..., Any] = symbol_by_name(value.strip()) if isinstance(value, str) else value
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigurationError(f"{what}: cannot import {brief(value)}: {error}") from error
-    if not callable(resolver):
+    if not callable(function):
         raise ConfigurationError(f"{what} must be a function or its import path, not {brief(value)}.")
-    return resolver
+    return function
 
 
 def _function_or_path(what: str, value: object) -> object:
@@ -167,7 +167,7 @@ _QUEUE_FIELDS: Mapping[str, Parser] = {
 _SETTINGS: Mapping[str, Parser] = {
     "tenancy_tiers": _tiers,
     "tenancy_default_tier": _name,
-    "tenancy_tier_resolver": _resolver,
+    "tenancy_tier_resolver": imported_function,
     "tenancy_request_tenant": _function_or_path,
     "tenancy_scheduling": partial(choose, choices=SCHEDULING),
     "tenancy_queues": partial(_table, QueueRules, _QUEUE_FIELDS),

@@ -49,9 +49,11 @@ class TimingReporter:
 
     def report(self) -> None:
         """What a failed call carried goes first, and unchanged, so that Redis can tell a resend."""
-        for is_new in (False, True):
-            if is_new:
-                self._serial, self._unsent = self._serial + 1, self._add_up()
-            if self._unsent:
-                add_timings(self._store, worker=self._worker, serial=self._serial, amounts=self._unsent)
-                self._unsent = {}
+        self._send()
+        self._serial, self._unsent = self._serial + 1, self._add_up()
+        self._send()
+
+    def _send(self) -> None:
+        if self._unsent:
+            add_timings(self._store, worker=self._worker, serial=self._serial, amounts=self._unsent)
+            self._unsent = {}
