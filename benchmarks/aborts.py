@@ -6,7 +6,8 @@ import timeit
 
 from celery.contrib.abortable import AbortableTask as CeleryAbortable
 
-from .bench import OURS, PLAIN, fleet_of, report, start_worker
+from .fleets import OURS, PLAIN, fleet_of, start_worker
+from .measuring import THIS, compare, options, report, scaled, wanted
 
 
 def delay_of(fleet, kind, action):
@@ -23,21 +24,24 @@ def listening(fleet, *args):
 
 
 def abort_latency():
-    for pool in ("prefork", "threads", "gevent", "solo"):
+    """How soon a running task hears of a revoke or a shutdown."""
+    count = scaled(20)
+    for pool in filter(wanted, ("prefork", "threads", "gevent", "solo")):
         with fleet_of(OURS) as fleet:
             worker = start_worker(fleet, pool=pool)
-            revokes = [delay_of(fleet, "fired", listening(fleet).revoke) for _ in range(20)]
-            fleet.wait("stopped", 20)
+            revokes = [delay_of(fleet, "fired", listening(fleet).revoke) for _ in range(count)]
+            fleet.wait("stopped", count)
             last = listening(fleet, True)
-            report(f"{pool}: revoke to signal, longest of 20", "ms", max(revokes))
+            report(f"{pool}: revoke to signal, longest of {count}", "ms", max(revokes))
             report(
                 f"{pool}: SIGTERM to signal", "ms", delay_of(fleet, "fired", lambda w=worker: w.signal(signal.SIGTERM))
             )
-            time.sleep(3)
+            time.sleep(3 * options.scale)
             report(f"{pool}: revoke during warm shutdown", "ms", delay_of(fleet, "stopped", last.revoke))
 
 
 def abort_check():
+    """Checking for an abort, beside celery.contrib.abortable."""
     from celery_tenancy import AbortableTask
 
     with fleet_of(PLAIN, results_too=True) as fleet:
@@ -50,4 +54,5 @@ def abort_check():
         def theirs(self):
             return min(timeit.repeat(self.is_aborted, number=500)) / 500
 
-        report("checks for an abort", "a second", 1 / ours.apply().get(), 1 / theirs.apply().get(), "contrib.abortable")
+        sides = {THIS: lambda: 1 / ours.apply().get(), "contrib.abortable": lambda: 1 / theirs.apply().get()}
+        compare("checking for an abort", "checks/s", sides)

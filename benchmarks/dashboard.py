@@ -1,4 +1,4 @@
-"""How fast the dashboard's pages are, and what open tabs cost Redis: ``python -m benchmarks.dashboard``."""
+"""How fast the dashboard's pages are, and what open tabs cost Redis."""
 
 import heapq
 import itertools
@@ -7,21 +7,18 @@ import re
 import statistics
 import time
 
-import click
-
-from celery_tenancy import Tenancy
-from celery_tenancy.web import ALL_TENANTS, Access, dashboard
 from tests.harness.processes import until
 
-from .bench import OURS, fleet_of, per_call, report, send_all, start_worker
+from .fleets import OURS, fleet_of, send_all, start_worker
+from .measuring import per_call, report, scaled
 from .operating import longest_script
 
 TABS, FAILURES = 10, 2000
 
 
-def fill(fleet, tenants, tasks):
+def fill(fleet, tenancy, tenants, tasks):
     """Leaves failures, usage and timings, and then a backlog with no worker, so that only the tabs use Redis."""
-    tenancy, worker = Tenancy(fleet.app), start_worker(fleet)
+    worker = start_worker(fleet)
     # To sleep for a negative time fails.
     send_all(fleet.work, [(f"free-{number % 100}", -1) for number in range(FAILURES)])
     until(lambda: sum(each.count for each in tenancy.failure_groups()) == FAILURES, "the failures", pause=0.2)
@@ -70,19 +67,26 @@ def cost_of_tabs(fleet, client, paths, seconds):
     return 100 * (fleet.redis.cpu_seconds() - before) / (time.monotonic() - started)
 
 
-@click.command()
-@click.option("--tenants", default=100_000, show_default=True)
-@click.option("--tasks", default=1_000_000, show_default=True)
-def main(tenants, tasks):
+def browser(app):
+    from celery_tenancy import web
+
+    access = web.Access(user="bench", tenant=web.ALL_TENANTS, write=True, arguments=True)
+    return web.dashboard(app, authorize=lambda _: access).flask.test_client()
+
+
+def dashboard():
+    """Listings and the dashboard, with 100,000 tenants and a million waiting tasks."""
+    from celery_tenancy import Tenancy
+
+    tenants = scaled(100_000, 100)
     with fleet_of(OURS) as fleet:
-        waiting, failed = fill(fleet, tenants, tasks)
+        waiting, failed = fill(fleet, Tenancy(fleet.app), tenants, 10 * tenants)
         client = fleet.redis.client
         client.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
         longest_script(client)
         report("the slowest page of 50 tasks, over all mixes of filters", "ms", slowest_page(Tenancy(fleet.app)))
         report("longest script of those pages", "ms", longest_script(client))
-        access = Access(user="bench", tenant=ALL_TENANTS, write=True, arguments=True)
-        client = dashboard(fleet.app, authorize=lambda _: access).flask.test_client()
+        client = browser(fleet.app)
         views = ["/", "/?period=day", "/tenants", "/tenant?id=free-1", "/tasks", f"/task?id={waiting}", "/failures"]
         views += ["/queues", "/limits", "/log", "/slots", f"/task?id={failed}", f"/tenants?after={tenants - 50}"]
         searches = ["/tenants?q=nobody", "/tenants?q=free-7", "/tasks?q=nothing", "/tasks?tenant=free-1"]
@@ -90,8 +94,4 @@ def main(tenants, tasks):
         for path in views + searches:
             report(f"{path[:40]}, the median of 7", "ms", statistics.median(visit(client, path)[0] for _ in range(7)))
         for name, paths in {"on ten views": views[:TABS], "all on the overview": ["/"] * TABS}.items():
-            report(f"Redis's CPU for ten tabs {name}", "%", cost_of_tabs(fleet, client, paths, 10))
-
-
-if __name__ == "__main__":
-    main()
+            report(f"Redis's CPU for ten tabs {name}", "%", cost_of_tabs(fleet, client, paths, scaled(10)))

@@ -10,7 +10,7 @@ import click
 
 from celery_tenancy import EnqueueRefused, Tenancy
 
-from .bench import fleet_of, send_all, start_worker
+from .fleets import fleet_of, send_all, start_worker
 from .projects.lively import PLANS
 
 #: Webhooks a second for a tenant of each tier.

@@ -8,7 +8,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from .bench import OURS, PLAIN, fleet_of, send_all, start_worker
+from .fleets import OURS, PLAIN, fleet_of, send_all, start_worker
 
 FLOOD, SECONDS, SLOTS = 1000, 0.02, 4
 NOISY, QUIET, SENDS, GAP = "free-noisy", ("free-ann", "free-bob", "pro-cleo"), 8, 0.15

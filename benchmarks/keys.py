@@ -1,24 +1,22 @@
-"""Unique, debounced and ordered tasks. ``scale`` shrinks a run, to try it out."""
+"""Unique, debounced and ordered tasks."""
 
-import multiprocessing
 import random
 import time
 import uuid
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib import import_module
 from itertools import pairwise
 
 from tests.harness.processes import until
 
-from .bench import MARK_EVERY, alternating, fleet_of, per_call, rate_of_marks, report, send_all, start_worker
+from .draining import steady_state
+from .fleets import KEYED, fleet_of, send_all, start_worker
+from .measuring import THIS, compare, per_call, processes, report, scaled, wanted
+from .projects.loads import MARK_EVERY
+from .throughput import RATE
 
-KEYED, SINGLETON = "benchmarks.projects.keyed", "benchmarks.projects.singleton"
-
-
-def processes(count):
-    """Spawned, so that the peer runs on a Celery that the package has not patched."""
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+SINGLETON = "benchmarks.projects.singleton"
 
 
 def tenancy_of(fleet):
@@ -44,10 +42,11 @@ def send_one_key(config, count):
     return accepted, began
 
 
-def one_key(scale):
+def one_key():
+    count = scaled(1250)
     with fleet_of(KEYED) as fleet, processes(8) as senders:
         start_worker(fleet, pool="prefork")
-        replies = list(senders.map(send_one_key, [fleet.config] * 8, [round(1250 * scale)] * 8))
+        replies = list(senders.map(send_one_key, [fleet.config] * 8, [count] * 8))
         drain(fleet)
         accepted = {task_id: at for each, _ in replies for task_id, at in each.items()}
         runs = sorted(fleet.history("ran"), key=lambda run: run.admitted)
@@ -55,7 +54,7 @@ def one_key(scale):
         # Redis's times are rounded down to the millisecond.
         waiting = sum(accepted[later.id] < run.admitted for run, later in pairwise(runs))
         running = sum(later.admitted + 0.001 < run.at for run, later in pairwise(runs))
-        report(f"{10_000 * scale:,.0f} sends of one key from 8 processes", "runs", len(runs))
+        report(f"{8 * count:,} sends of one key from 8 processes", "runs", len(runs))
         report("two waiting", "times", waiting)
         report("two running", "times", running)
         last_send = max(began for _, began in replies)
@@ -89,31 +88,35 @@ def send_rate(project, config, keys, count):
         return 1 / per_call(lambda number: sync.delay(tenant, number % keys), count)
 
 
-def unique(scale=1):
-    one_key(scale)
-    ends()
-    count = round(1500 * scale)
+def unique():
+    """That a unique key holds, and its sends beside celery-singleton."""
+    if wanted("one key"):
+        one_key()
+    if wanted("stuck keys"):
+        ends()
+    count = scaled(1500)
     with fleet_of(KEYED) as fleet, processes(1) as ours, processes(1) as peer:
         for case, *how in [
             ("new keys", fleet.config, count),
             ("duplicates", fleet.config, 1),
             ("duplicates, with a result backend", {**fleet.config, "result_backend": fleet.redis.url}, 1),
         ]:
-            contenders = [
-                lambda each=each, call=(project, *how, count): each.submit(send_rate, *call).result()
-                for each, project in ((ours, KEYED), (peer, SINGLETON))
-            ]
-            report(f"delay(), {case}", "sends/s", *alternating(contenders, 3), "celery-singleton")
+            sides = {
+                side: lambda each=each, call=(project, *how, count): each.submit(send_rate, *call).result()
+                for side, each, project in ((THIS, ours, KEYED), ("celery-singleton", peer, SINGLETON))
+            }
+            compare(f"delay(), {case}", "tasks/s", sides)
 
 
-def debounce(scale=1):
+def debounce():
+    """How closely a key that is sent to without pause runs at each max_wait."""
     max_wait = import_module(KEYED).MAX_WAIT
     with fleet_of(KEYED) as fleet:
         start_worker(fleet, pool="prefork", size=1)
         fleet.reindex.delay("warm-up", -1)
         fleet.wait("ran")
         sent, began = [], time.time()
-        while time.time() < began + (max(8 * scale, 3) + 0.5) * max_wait:
+        while time.time() < began + (scaled(8, 3) + 0.5) * max_wait:
             fleet.reindex.delay("acme", len(sent))
             sent.append(time.time())
         drain(fleet)
@@ -166,11 +169,13 @@ def drain_rate(name, keys, length):
     with fleet_of(KEYED) as fleet:
         calls = ((f"t{n % keys % 100}", n % keys, n % MARK_EVERY == 0) for n in range(keys * length))
         send_all(fleet.app.tasks[name], calls)
-        start_worker(fleet, pool="prefork")
-        return rate_of_marks(fleet.wait("mark", keys * length // MARK_EVERY, timeout=600))
+        worker = start_worker(fleet, pool="prefork", wait=False)
+        return steady_state(worker, fleet.redis, fleet.history, keys * length)
 
 
-def ordered(scale=1):
-    under_kills(round(1000 * scale), 100)
-    rates = [drain_rate(name, max(round(1000 * scale), 100), 20) for name in ("ordered", "unordered")]
-    report("throughput without faults", "tasks/s", *rates, "unordered")
+def ordered():
+    """That order holds while workers are killed, and what order costs."""
+    if wanted("under kills"):
+        under_kills(scaled(1000), 100)
+    sides = {name: partial(drain_rate, name, scaled(1000, 100), 10) for name in ("ordered", "unordered")}
+    compare("throughput without faults", RATE, sides)

@@ -1,27 +1,36 @@
 """An operator's calls, with 10,000 tenants and a million waiting tasks."""
 
 import time
+from functools import partial
 
 from tests.harness.processes import until
 
-from .bench import OURS, fleet_of, per_call, report, send_all, start_worker
+from .fleets import OURS, fleet_of, send_all, start_worker
+from .measuring import calls_a_second, compare, report, scaled
 
 TIERS = {"free": {"rate_limit": "1/h"}, "pro": {"weight": 5}}
 
 
-def read_costs(fleet, tenancy):
+def reads(fleet):
+    from celery_tenancy import Tenancy
     from celery_tenancy.surfaces.metrics import TenancyCollector
 
-    task_id, collector = fleet.work.delay("free-1").id, TenancyCollector(fleet.app)
-    reads = {
-        "queues()": tenancy.queues,
-        "status()": lambda: tenancy.status(task_id),
-        "a metrics scrape": lambda: list(collector.collect()),
-        "tenants(50)": lambda: tenancy.tenants(50),
-    }
+    tenancy, task_id, collector = Tenancy(fleet.app), fleet.work.delay("free-1").id, TenancyCollector(fleet.app)
     return {
-        name: min(per_call(lambda _, read=read: read(), 50) for _ in range(5)) * 1000 for name, read in reads.items()
+        "queues()": lambda _: tenancy.queues(),
+        "status()": lambda _: tenancy.status(task_id),
+        "a metrics scrape": lambda _: list(collector.collect()),
+        "tenants(50)": lambda _: tenancy.tenants(50),
     }
+
+
+def compare_reads(fleet, count):
+    """That reports cost no more with a large backlog than with a small one."""
+    with fleet_of(OURS, tenancy_tiers=TIERS) as small:
+        send_all(small.work, [(f"free-{number % 100}",) for number in range(1000)])
+        sides = {f"at {count:,} tasks": reads(fleet), "at 1,000": reads(small)}
+        for name in sides["at 1,000"]:
+            compare(name, "calls/s", {side: partial(calls_a_second, sides[side][name], 0.3) for side in sides})
 
 
 def until_next_start(fleet, tenant, change):
@@ -40,24 +49,24 @@ def longest_script(client):
 
 
 def operating():
+    """Reports and steering, with 10,000 tenants and a million waiting tasks."""
     from celery_tenancy import Tenancy
 
+    tenants, flood = scaled(10_000, 10), scaled(100_000)
+    count = 90 * tenants + flood
     with fleet_of(OURS, tenancy_tiers=TIERS) as fleet:
         tenancy, client = Tenancy(fleet.app), fleet.redis.client
         client.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
-        send_all(fleet.work, [(f"free-{number % 100}",) for number in range(1000)])
-        small = read_costs(fleet, tenancy)
-        send_all(fleet.work, ((f"free-{number % 10_000}",) for number in range(899_000)))
-        send_all(fleet.work, [("free-flood",)] * 100_000)
-        report("longest script while sending a million", "ms", longest_script(client))
-        report("Redis memory a waiting task", "bytes", client.info("memory")["used_memory"] / 10**6)
-        for name, cost in read_costs(fleet, tenancy).items():
-            report(f"{name} at a million tasks", "ms", cost, small[name], "at 1,000")
+        send_all(fleet.work, ((f"free-{number % tenants}",) for number in range(90 * tenants)))
+        send_all(fleet.work, [("free-flood",)] * flood)
+        report(f"longest script while sending {count:,}", "ms", longest_script(client))
+        report("Redis memory a waiting task", "bytes", client.info("memory")["used_memory"] / count)
+        compare_reads(fleet, count)
 
         start_worker(fleet, pool="prefork", size=4)
-        until(lambda: len(fleet.history("ran")) > 10_000, timeout=60, pause=0.5)
-        report("longest script while 10,000 tenants reach their limit", "ms", longest_script(client))
-        send_all(fleet.work, [("pro-busy", 0.02)] * 20_000)
+        until(lambda: len(fleet.history("ran")) > tenants, timeout=60, pause=0.5)
+        report(f"longest script while {tenants:,} tenants reach their limit", "ms", longest_script(client))
+        send_all(fleet.work, [("pro-busy", 0.02)] * scaled(20_000, 5000))
         report(
             "an override takes effect in",
             "ms",
@@ -78,9 +87,9 @@ def operating():
 
         longest_script(client)
         others, started = len(fleet.history("ran")), time.time()
-        assert tenancy.clear("free-flood") == 99_999
+        assert tenancy.clear("free-flood") == flood - 1
         elapsed = time.time() - started
-        report("clearing 100,000 tasks", "s", elapsed)
+        report(f"clearing {flood:,} tasks", "s", elapsed)
         report("longest script meanwhile", "ms", longest_script(client))
         report(
             "other tenants' tasks meanwhile, of 200 a second",
@@ -89,18 +98,8 @@ def operating():
         )
 
         tenancy.pause("pro-busy")
-        version = per_call(lambda _: fleet.cli("report"), 2)
-        for words in (
-            "status",
-            "tenants",
-            "tenants --json",
-            "why x",
-            "limits",
-            "slots",
-            "doctor",
-            "metrics",
-            "clean --all -y",
-        ):
-            seconds = per_call(lambda _, words=words: fleet.cli("tenancy", *words.split()), 1)
-            report(f"celery tenancy {words}", "s", seconds, version, "celery report")
-        report("longest script of those commands", "ms", longest_script(client))
+        for words in ("status", "tenants --json", "limits", "doctor", "metrics", "clean --all -y"):
+            done = fleet.cli("tenancy", *words.split())
+            # 1 is for a problem that it found, such as a scratch Redis's lack of persistence.
+            assert done.returncode <= 1 and "Traceback" not in done.stderr, done.stderr
+        report("longest script of the command line's reports and clean", "ms", longest_script(client))

@@ -3,8 +3,8 @@
 import random
 import time
 
-from .bench import fleet_of, report, start_worker
-from .keys import KEYED
+from .fleets import KEYED, fleet_of, start_worker
+from .measuring import report, scaled
 
 SLOTS = 4
 
@@ -47,12 +47,14 @@ def settling(weight, stops_after, seconds):
                 pool.run(10)
                 held.append(pool.slots["pro"])
             case = f"weights 1:{weight}, {stops_after} s to stop"
-            report(f"{case}: newcomer's slots of 8", "slots", sum(held) / len(held), 8 * weight / (1 + weight), "share")
+            share = 8 * weight / (1 + weight)
+            report(f"{case}: newcomer's slots, with a share of {share:g}", "slots", sum(held) / len(held))
             report(f"{case}: preemptions in the first 30 s", "tasks", early)
             report(f"{case}: preemptions in the next {seconds} s", "tasks", pool.preemptions - early)
 
 
-def preemption(scale=1):
-    latency(max(round(8 * scale), 2))
+def preemption():
+    """How soon a tenant gets a slot in a pool full of long tasks."""
+    latency(scaled(8, 2))
     for weight, stops_after in ((1, 0.1), (3, 8)):
-        settling(weight, stops_after, max(round(1200 * scale), 100))
+        settling(weight, stops_after, scaled(1200, 100))

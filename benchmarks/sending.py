@@ -1,66 +1,68 @@
-"""Sends a second, through each interface. Each contender sends from a process of its own."""
+"""Sends a second from one thread, through each interface. Each side sends from a process of its own."""
 
-import json
-import subprocess
-import sys
 import time
+from functools import partial
 
 from celery import chord, group
 
-from .bench import OURS, PLAIN, alternating, fleet_of, per_call, report
+from .fleets import OURS, PLAIN, lone_fleet
+from .measuring import CELERY, THIS, calls_a_second, compare, in_a_process, scaled
 
 
-def each(send, count=4000):
-    send(0)
-    return 1 / per_call(send, count)
+def members(fleet, count):
+    return [fleet.noop.si(f"free-{number % 100}") for number in range(count)]
 
 
-def whole(make, count):
-    started = time.perf_counter()
-    result = make().delay()
+def delays(fleet, body=0):
+    noop, extra = fleet.noop, (False, "x" * body) if body else ()
+    return calls_a_second(lambda number: noop.delay(f"free-{number % 100}", *extra))
+
+
+def by_name(fleet):
+    return calls_a_second(lambda number: fleet.app.send_task("noop", [f"free-{number % 100}"]))
+
+
+def small_groups(fleet):
+    return 10 * calls_a_second(lambda _: group(members(fleet, 10)).delay())
+
+
+def one_canvas(fleet, count, callback=False):
+    def send(size):
+        header = members(fleet, size)
+        return (chord(header, fleet.noop.si("free-1")) if callback else group(header)).delay()
+
+    send(2)
+    count, started = scaled(count), time.perf_counter()
+    result = send(count)
     elapsed = time.perf_counter() - started
     del result
     return count / elapsed
 
 
-def members(fleet, count):
-    return [fleet.noop.s(f"free-{number % 100}") for number in range(count)]
-
-
-CASES = {
-    "delay()": ({}, lambda fleet: each(lambda n: fleet.noop.delay(f"free-{n % 100}"))),
-    "delay(), with a result backend": (
-        {"results_too": True},
-        lambda fleet: each(lambda n: fleet.noop.delay(f"free-{n % 100}"), 2000),
-    ),
-    "delay(), 100 kB body": ({}, lambda fleet: each(lambda n: fleet.noop.delay("free-1", False, "x" * 100_000), 500)),
-    "delay(), broker backlog": (
-        {"tenancy_backlog": "broker"},
-        lambda fleet: each(lambda n: fleet.noop.delay(f"free-{n % 100}")),
-    ),
-    "send_task()": ({}, lambda fleet: each(lambda n: fleet.app.send_task("noop", [f"free-{n % 100}"]))),
-    "group of 10": ({}, lambda fleet: 10 * each(lambda n: group(members(fleet, 10)).delay(), 300)),
-    "group of 10,000": ({}, lambda fleet: whole(lambda: group(members(fleet, 10_000)), 10_000)),
-    "chord of 2,000": (
-        {"results_too": True},
-        lambda fleet: whole(lambda: chord(members(fleet, 2000), fleet.noop.si("free-1")), 2000),
-    ),
+ROWS = {
+    "delay()": (delays, {}),
+    "send_task()": (by_name, {}),
+    "delay(), with a result backend": (delays, {"results_too": True}),
+    "delay(), 100 kB body": (partial(delays, body=100_000), {}),
+    "delay(), broker backlog": (delays, {"tenancy_backlog": "broker"}),
+    "group of 10": (small_groups, {}),
+    "group of 10,000": (partial(one_canvas, count=10_000), {}),
+    "chord of 2,000": (partial(one_canvas, count=2000, callback=True), {"results_too": True}),
 }
 
 
-def measure(project, case):
-    command = [sys.executable, "-m", "benchmarks.sending", project, case]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def _measure(project, run, config):
+    with lone_fleet(project, **config) as fleet:
+        return run(fleet)
+
+
+def compare_senders(row, unit, run, **config):
+    """``run(fleet)`` gives the figure."""
+    projects = {THIS: OURS, CELERY: PLAIN}
+    compare(row, unit, {side: partial(in_a_process, _measure, projects[side], run, config) for side in projects})
 
 
 def sending():
-    for case in CASES:
-        contenders = [lambda project=project, case=case: measure(project, case) for project in (OURS, PLAIN)]
-        report(case, "sends/s", *alternating(contenders, 3))
-
-
-if __name__ == "__main__":
-    config, run = CASES[sys.argv[2]]
-    with fleet_of(sys.argv[1], **config) as sender:
-        print(run(sender))
-    assert ("celery_tenancy" in sys.modules) == (sys.argv[1] == OURS)
+    """Sending, through each interface, beside plain Celery."""
+    for row, (run, config) in ROWS.items():
+        compare_senders(row, "tasks/s", run, **config)

@@ -1,90 +1,64 @@
-"""No-op tasks a second, drained from a backlog that was filled before the worker started."""
+"""Tasks a second, from 100 tenants' backlog."""
 
-import sys
-from types import SimpleNamespace
+from functools import partial
 
-from tests.harness.history import History
-from tests.harness.processes import Process, until
+from .draining import PEERS, drain, drain_peer
+from .fleets import OURS, PLAIN
+from .measuring import CELERY, THIS, compare
 
-from .bench import (
-    MARK_EVERY,
-    OURS,
-    PLAIN,
-    alternating,
-    fleet_of,
-    rate_of_marks,
-    report,
-    scratch_redis,
-    start_worker,
-)
+RATE = {"rate": "tasks/s"}
 
 
-def drain(project, pool="threads", size=8, count=20_000, tenants=100, payload=None, **config):
-    with fleet_of(project, **config) as fleet:
-        memory, cpu = fleet.redis.client.info("memory")["used_memory"], fleet.redis.cpu_seconds()
-        for number in range(count):
-            fleet.noop.delay(f"free-{number % tenants}", number % MARK_EVERY == 0, payload)
-        memory, sent_cpu = fleet.redis.client.info("memory")["used_memory"] - memory, fleet.redis.cpu_seconds()
-        start_worker(fleet, pool=pool, size=size)
-        until(lambda: len(fleet.history("mark")) >= count // MARK_EVERY, "the backlog to drain", 600, pause=0.2)
-        return SimpleNamespace(
-            rate=rate_of_marks(fleet.history("mark")),
-            send_cpu=(sent_cpu - cpu) / count * 1e6,
-            cpu=(fleet.redis.cpu_seconds() - cpu) / count * 1e6,
-            memory=memory / count,
-        )
+def beside_celery(row, *pool, peers=None, **how):
+    sides = {THIS: partial(drain, OURS, *pool, **how), CELERY: partial(drain, PLAIN, *pool, **how)}
+    compare(row, RATE, sides | (peers or {}))
 
 
-def compare(name, rounds=1, ours=None, **options):
-    contenders = [lambda: drain(OURS, **options, **(ours or {})).rate, lambda: drain(PLAIN, **options).rate]
-    report(name, "tasks/s", *alternating(contenders, rounds))
+def dramatiq(processes, threads, **load):
+    return partial(drain_peer, "dramatiq", "dramatiq", PEERS, "--processes", processes, "--threads", threads, **load)
 
 
 def throughput():
-    compare("prefork -c 8", rounds=3, pool="prefork")
-    compare("threads -c 8", rounds=3)
+    """No-op tasks on the usual pools, beside plain Celery, potatoq and Dramatiq."""
+    potatoq = partial(drain_peer, "potatoq", "potatoq", "-A", f"{PEERS}:app", "worker", "-c", 8, "-l", "WARNING")
+    beside_celery(
+        "prefork -c 8", "prefork", 8, peers={"potatoq -c 8": potatoq, "Dramatiq, 2 processes": dramatiq(2, 8)}
+    )
+    beside_celery("threads -c 8", "threads", 8)
+    beside_celery("prefork -c 8, storing results", "prefork", 8, count=12_000, results_too=True)
+    beside_celery("prefork -c 2", "prefork", 2)
+    beside_celery("solo", "solo", 1)
 
 
 def breadth():
-    for pool, size in (("prefork", 2), ("prefork", 64), ("threads", 2), ("threads", 64), ("gevent", 64), ("solo", 1)):
-        compare(f"{pool} -c {size}", pool=pool, size=size, count=10_000)
-    compare("prefork -c 8, storing results", pool="prefork", count=10_000, results_too=True)
-    compare("prefork -c 8, 100 kB bodies", pool="prefork", count=3000, payload="x" * 100_000)
-
-
-def redis_cost():
-    ours, plain = drain(OURS), drain(PLAIN)
-    report("Redis CPU a task: send, start and finish", "µs", ours.cpu, plain.cpu)
-    report("of which the send", "µs", ours.send_cpu, plain.send_cpu)
-    report("Redis memory a waiting task", "bytes", ours.memory, plain.memory)
-
-
-def tenants():
-    few = drain(OURS, tenants=10, count=40_000).rate
-    report("threads -c 8, 10,000 tenants", "tasks/s", drain(OURS, tenants=10_000, count=40_000).rate, few, "10 tenants")
-    many = drain(OURS, tenants=100_000, count=200_000)
-    report("threads -c 8, 100,000 tenants", "tasks/s", many.rate, few, "10 tenants")
-    report("Redis memory a waiting task, 2 tasks a tenant", "bytes", many.memory)
-
-
-def drain_peer(peer, count=20_000):
-    module = "benchmarks.projects.peers"
-    with scratch_redis() as scratch:
-        history = History(f"{scratch.folder}/history")
-        env = {"PEER": peer, "PEER_URL": scratch.server.url, "PEER_HISTORY": str(history.path)}
-        sender = Process([sys.executable, "-m", module, "send", count, MARK_EVERY], f"{scratch.folder}/send", env)
-        assert sender.popen.wait() == 0, sender.log()
-        command = [module, "work"] if peer == "bullmq" else ["dramatiq", module, "--processes", 1, "--threads", 8]
-        worker = Process([sys.executable, "-m", *command], f"{scratch.folder}/worker", env)
-        try:
-            until(lambda: len(history("mark")) >= count // MARK_EVERY, f"{peer} to drain", 120, pause=0.2)
-        finally:
-            worker.kill()
-        return rate_of_marks(history("mark"))
+    """No-op tasks on other pools, and with large arguments."""
+    for pool, size in (("prefork", 64), ("threads", 2), ("threads", 64), ("gevent", 64)):
+        beside_celery(f"{pool} -c {size}", pool, size)
+    beside_celery("prefork -c 8, 100 kB bodies", "prefork", 8, count=3000, body=100_000)
 
 
 def peers():
-    contenders = [lambda: drain(OURS).rate, lambda: drain_peer("dramatiq"), lambda: drain_peer("bullmq")]
-    ours, dramatiq, bullmq = alternating(contenders, 3)
-    report("one process, 8 at once, beside Dramatiq", "tasks/s", ours, dramatiq, "Dramatiq")
-    report("one process, 8 at once, beside BullMQ", "tasks/s", ours, bullmq, "BullMQ")
+    """No-op tasks in one process, beside Dramatiq and BullMQ."""
+    bullmq = partial(drain_peer, "bullmq", PEERS, "work")
+    compare("one process, 8 at once", RATE, {THIS: partial(drain, OURS), "Dramatiq": dramatiq(1, 8), "BullMQ": bullmq})
+
+
+def tenants():
+    """No-op tasks from many tenants, beside few."""
+    sides = {
+        f"{count:,} tenants": partial(drain, OURS, tenants=count, count=max(2 * count, 24_000))
+        for count in (100_000, 10_000, 10)
+    }
+    compare("threads -c 8, by tenants", RATE, sides)
+
+
+def async_tasks():
+    """Tasks that each await 100 ms, 500 at once in one process, which allows 5,000 a second at most."""
+    load = {"task": "waits", "count": 10_000}
+    taskiq = ["taskiq", "worker", f"{PEERS}:broker", "--workers", 1, "--max-async-tasks", 500, "--log-level", "WARNING"]
+    sides = {
+        THIS: partial(drain, "benchmarks.projects.awaiting", "threads", 500, **load),
+        "Taskiq": partial(drain_peer, "taskiq", *taskiq, **load),
+        "Dramatiq": dramatiq(1, 500, **load),
+    }
+    compare("await 100 ms, threads -c 500", RATE, sides)

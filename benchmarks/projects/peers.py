@@ -1,4 +1,4 @@
-"""Dramatiq and BullMQ, each running the no-op task. They are configured by the environment."""
+"""The tasks on other task queues, each with its defaults. The environment says which, and where its Redis is."""
 
 import asyncio
 import os
@@ -6,7 +6,9 @@ import sys
 
 from tests.harness.history import record
 
-URL, HISTORY = os.environ["PEER_URL"], os.environ["PEER_HISTORY"]
+from .loads import AWAITED_SECONDS, calls
+
+PEER, URL, HISTORY = os.environ["PEER"], os.environ["PEER_URL"], os.environ["PEER_HISTORY"]
 
 
 def noop(tenant, mark=False):
@@ -14,34 +16,52 @@ def noop(tenant, mark=False):
         record(HISTORY, "mark")
 
 
-def calls(count, every):
-    return [(f"free-{number % 100}", number % every == 0) for number in range(count)]
+async def waits(tenant, mark=False):
+    await asyncio.sleep(AWAITED_SECONDS)
+    noop(tenant, mark)
 
 
-async def bullmq(action, *numbers):
+if PEER == "potatoq":
+    from potatoq import Potatoq
+
+    app = Potatoq("bench", broker=URL)
+    senders = {"noop": app.task(name="noop")(noop).delay}
+elif PEER == "dramatiq":
+    import dramatiq
+    from dramatiq.brokers.redis import RedisBroker
+    from dramatiq.middleware import AsyncIO
+
+    broker = RedisBroker(url=URL)
+    broker.add_middleware(AsyncIO())
+    dramatiq.set_broker(broker)
+    senders = {"noop": dramatiq.actor(noop).send, "waits": dramatiq.actor(waits).send}
+elif PEER == "taskiq":
+    from taskiq_redis import RedisStreamBroker
+
+    # The broker that acknowledges, so that like the others it loses no task with its worker.
+    broker = RedisStreamBroker(URL, consumer_id="0")
+    senders = {"waits": broker.task("waits")(waits).kiq}
+elif PEER == "bullmq":
     from bullmq import Queue, Worker
 
     async def process(job, token):
         noop(*job.data["args"])
 
-    if action == "work":
+    async def work():
         Worker("bench", process, {"connection": URL, "concurrency": 8})
         await asyncio.Event().wait()
+
+    if sys.argv[1] == "work":
+        asyncio.run(work())
     queue = Queue("bench", {"connection": URL})
-    jobs = [{"name": "noop", "data": {"args": args}, "opts": {"removeOnComplete": True}} for args in calls(*numbers)]
-    for start in range(0, len(jobs), 1000):
-        await queue.addBulk(jobs[start : start + 1000])
-    await queue.close()
+    senders = {"noop": lambda *args: queue.add("noop", {"args": args}, {"removeOnComplete": True})}
 
 
-if os.environ["PEER"] == "dramatiq":
-    import dramatiq
-    from dramatiq.brokers.redis import RedisBroker
+async def send(task, count):
+    for args in calls(int(count)):
+        if asyncio.iscoroutine(sending := senders[task](*args)):
+            await sending
 
-    dramatiq.set_broker(RedisBroker(url=URL))
-    actor = dramatiq.actor(noop)
-    if __name__ == "__main__":
-        for args in calls(*map(int, sys.argv[2:])):
-            actor.send(*args)
-elif __name__ == "__main__":
-    asyncio.run(bullmq(sys.argv[1], *map(int, sys.argv[2:])))
+
+if __name__ == "__main__":
+    asyncio.run(send(*sys.argv[2:]))
