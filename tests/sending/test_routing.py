@@ -170,7 +170,7 @@ def test_the_manuals_autoscaling_query_counts_a_tiers_own_queue(make_fleet):
     registry.register(TenancyCollector(fleet.app))
     for _ in range(100):
         fleet.keyed.delay("acme")
-    query = re.search(r"query: sum\((.*)\)", (ROOT / "docs/operating.rst").read_text())[1]
+    query = re.search(r"query: sum\((.*)\)", (ROOT / "docs/monitoring.rst").read_text())[1]
     terms = [re.fullmatch(r'(\w+)(?:\{queue="(.*)"\})?', term).groups() for term in query.split(" + ")]
     samples = [sample for family in registry.collect() for sample in family.samples]
     counted = [
