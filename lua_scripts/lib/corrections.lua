@@ -30,6 +30,7 @@ local function write_entries(entries, opened, length)
   return table.concat(parts), last
 end
 
+-- Returns what is left of the amount.
 local function refund_entries(entries, amount, charge_ends)
   -- With no time for the charge, it was the latest.
   local first, last, direction = charge_ends and 1 or #entries, charge_ends and #entries or 1, charge_ends and 1 or -1
@@ -38,28 +39,18 @@ local function refund_entries(entries, amount, charge_ends)
     local taken = entry[1] >= (charge_ends or 0) - 1e-3 and min(entry[2], amount) or 0
     entry[2], amount = entry[2] - taken, amount - taken
   end
+  return amount
 end
 
--- A refund pays off debt first, which brings room forward by one window. Returns what is left of the amount.
-local function repay_entries(entries, amount, used, length)
-  if #entries == 0 then return amount end
-  local rounds = min(math.floor(amount / used), math.ceil((entries[1][1] - now) / length) - 1)
+-- Undoes `postpone_entries`, and returns the debt. No charge lasts beyond `horizon`.
+local function recall_entries(entries, length, horizon)
+  local debt = 0
   for _, entry in ipairs(entries) do
-    entry[1] = entry[1] - rounds * length
+    local rounds = max(math.ceil((entry[1] - horizon) / length), 0)
+    entry[1], debt = entry[1] - rounds * length, debt + rounds * entry[2]
   end
-  amount = amount - rounds * used
-  while amount > 0 and entries[#entries][1] > now + length do
-    local last = entries[#entries]
-    local taken = min(last[2], amount)
-    last[2], amount = last[2] - taken, amount - taken
-    if last[2] <= 0 then table.remove(entries) end
-    local at = #entries + 1
-    while at > 1 and entries[at - 1][1] > last[1] - length do
-      at = at - 1
-    end
-    table.insert(entries, at, { last[1] - length, taken })
-  end
-  return amount
+  if debt > 0 then table.sort(entries, function(one, other) return one[1] < other[1] end) end
+  return debt
 end
 
 -- Room that would have come free is used up for one more window, the earliest first.
@@ -86,22 +77,28 @@ local function merge_entries(entries, limit)
   end
 end
 
+-- A refund makes room in the window that was charged. Any debt is charged anew, and so has the first claim on that.
 function correct.sliding(state, limit, period, amount, slack, charged_at)
-  local entries, used = read_entries(state), 0
+  local entries, length, used = read_entries(state), period + slack, 0
+  if amount < 0 and charged_at and charged_at + length <= now then return end
+  -- A limiter shares its windows with tasks, whose charges last a little longer than its own.
+  local debt = recall_entries(entries, length, now + period + admission.slack({ starts = true }, period) + 1e-3)
+  if amount >= 0 then
+    debt = debt + amount
+  elseif charged_at then
+    debt = max(debt - refund_entries(entries, -amount, charged_at + length), 0)
+  else
+    refund_entries(entries, max(-amount - debt, 0))
+    debt = max(debt + amount, 0)
+  end
   for _, entry in ipairs(entries) do
     used = used + entry[2]
   end
-  if amount < 0 then
-    if charged_at and charged_at + period + slack <= now then return end
-    local left = repay_entries(entries, -amount, used, period + slack)
-    refund_entries(entries, left, charged_at and charged_at + period + slack)
-  else
-    local fits = min(max(limit - used, 0), amount)
-    entries[#entries + 1] = { now + period + slack, fits }
-    if amount > fits then postpone_entries(entries, amount - fits, used + fits, period + slack) end
-  end
+  local fits = min(max(limit - used, 0), debt)
+  entries[#entries + 1] = { now + length, fits }
+  if debt > fits then postpone_entries(entries, debt - fits, used + fits, length) end
   merge_entries(entries, limit)
-  return write_entries(entries, #state > 0 and struct.unpack('d', state, 9) or now, period + slack)
+  return write_entries(entries, #state > 0 and struct.unpack('d', state, 9) or now, length)
 end
 
 function correct.fixed(state, limit, period, amount, _, charged_at)
@@ -116,24 +113,24 @@ function correct.month(state, limit, _, amount, slack, charged_at)
   return correct.fixed(state, limit, false, amount, slack, charged_at)
 end
 
-function correct.smooth(state, limit, period, amount, slack)
-  local spacing, level, at = (period + slack) / limit, 0, now
-  if #state > 0 then
-    level, at = struct.unpack('dd', state)
-  end
-  level = max(max(level - (now - at) / spacing, 0) + amount, 0)
-  return struct.pack('dd', level, now), now + level * spacing + slack
+-- An estimate that was too high may have drained by now, and held others back meanwhile. Its refund is then credit,
+-- of at most `most_credit`.
+function correct.smooth(state, limit, period, amount, slack, _, most_credit)
+  local level, spacing = windows.read_smooth(now, state, limit, period, slack)
+  level = max(level + amount, min(level, -most_credit))
+  return struct.pack('dd', level, now), now + math.abs(level) * spacing + slack
 end
 
--- A negative amount is a refund, which wakes those that wait.
-return function(gate, amount, charged_at)
+-- A negative amount is a refund, which wakes those that wait. A run gives the time and the size of its charge.
+return function(gate, amount, charged_at, charge)
   local state = states.open(gate.id)
+  -- No burst is then larger than one start that the limit has admitted, and none is saved up while nobody waits.
+  local most_credit = (state.line or state.pace) and charge or 0
   state.windows = state.windows or {}
   for _, window in ipairs(gate.rate.windows) do
     local limit, period, name = unpack(window)
-    local algorithm = correct[name == 'month' and name or gate.rate.algorithm]
-    local packed, ends =
-      algorithm(state.windows[name] or '', limit, period, amount, admission.slack(gate, period), charged_at)
+    local algorithm, slack = correct[name == 'month' and name or gate.rate.algorithm], admission.slack(gate, period)
+    local packed, ends = algorithm(state.windows[name] or '', limit, period, amount, slack, charged_at, most_credit)
     if packed then
       state.windows[name], state.ends = packed, max(state.ends or 0, ends)
     end

@@ -100,15 +100,20 @@ function algorithms.month(now, state, limit, _, cost)
   return algorithms.fixed(now, state, limit, false, cost)
 end
 
--- State: (level, when). The level drains at the current rate, so a changed rate applies at once.
-function algorithms.smooth(now, state, limit, period, cost, slack, burst)
+-- The level drains at the current rate, so a changed rate applies at once. Credit from a refund fades as fast.
+-- Also returns the milliseconds in which it drains by one.
+function algorithms.read_smooth(now, state, limit, period, slack)
   local spacing = (period + slack) / limit
-  local level = 0
-  if #state > 0 then
-    local charged, at = struct.unpack('dd', state)
-    -- Part of the slack pays back a late wake-up, which would otherwise lower the rate.
-    level = max(charged - max(now - at, 0) / spacing, -min(slack / 3, 5) / spacing)
-  end
+  if #state == 0 then return 0, spacing end
+  local level, at = struct.unpack('dd', state)
+  local drained = max(now - at, 0) / spacing
+  -- Part of the slack pays back a late wake-up, which would otherwise lower the rate.
+  return max(level - drained, min(level + drained, -min(slack / 3, 5) / spacing)), spacing
+end
+
+-- State: (level, when).
+function algorithms.smooth(now, state, limit, period, cost, slack, burst)
+  local level, spacing = algorithms.read_smooth(now, state, limit, period, slack)
   local left, excess = burst - max(level, 0), level - max(burst - cost, 0)
   if excess > 1e-9 then return excess * spacing, left, now + level * spacing end
   return 0, left, now + max(level + cost, 0) * spacing + slack, struct.pack('dd', level + cost, now)

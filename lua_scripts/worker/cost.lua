@@ -11,7 +11,7 @@ local charged = job and job.worker == worker and job.ticket == ticket and job.ex
 if charged and charged[name] then
   for _, gate in ipairs((require('lib.gates').of(lanes.find(job.lane), job))) do
     if gate.name == name and gate.may_hold and gate.rate then
-      require('lib.corrections')(gate, cost - charged[name], job.started)
+      require('lib.corrections')(gate, cost - charged[name], job.started, charged[name])
     end
   end
   if cost < charged[name] and lanes.find(job.lane).kind == 'broker' then require('lib.terms').announce_change() end
