@@ -8,8 +8,10 @@
 --   merges        'start' or 'end': until when a further send is a duplicate
 --   keeps_last    a duplicate's arguments replace the survivor's
 --   quiet         for a debounce, the milliseconds without a send; it starts by `deadline`, `max_wait` after the first
+--   lasts         the latest expiry among its duplicates, which its retries have too
 --   holds         a final failure holds the key, and is then `held`
-local records, lanes, jobs = require('lib.records'), require('lib.lanes'), require('lib.jobs')
+local records, store = require('lib.records'), require('lib.store')
+local lanes, jobs = require('lib.lanes'), require('lib.jobs')
 
 local call, work = redis.call, records.work
 local keys = {}
@@ -42,6 +44,11 @@ function keys.block(job)
   end
 end
 
+local function extend_expiry(job, lasts)
+  local expires = job.extra.expires
+  job.extra.expires = expires and lasts < store.NEVER and math.max(expires, lasts) or nil
+end
+
 -- Puts a job that is in no lane yet in its key's order, and blocks it unless it is first.
 function keys.join(number, job, follows)
   local key, order = job.extra.key, order_key(job.extra.key.id)
@@ -50,6 +57,7 @@ function keys.join(number, job, follows)
   if key.merges and (not follows or records.read(work, 'k' .. key.id) == follows) then
     records.write(work, 'k' .. key.id, number)
   end
+  if follows and key.lasts then extend_expiry(job, key.lasts) end
   if key.quiet and not follows then
     key.deadline = lanes.place_after(key.max_wait)
     job.place = math.max(job.place, lanes.place_after(key.quiet))
@@ -68,9 +76,13 @@ end
 
 -- The survivor expires only once both would have.
 local function merge_expiry(number, job, lane, expires)
-  if not job.extra.expires then return end
+  local key, before = job.extra.key, job.extra.expires
+  if not (before or expires) then return end
+  key.lasts = math.max(key.lasts or 0, before or store.NEVER, expires or store.NEVER)
+  extend_expiry(job, key.lasts)
+  if job.extra.expires == before then return end
   require('lib.timers').unset(lane.tenant, 'x' .. number)
-  job.extra.expires = expires and math.max(expires, job.extra.expires) or nil
+  if job.extra.expires then jobs.set_expiry(number, job, lane) end
 end
 
 local function take_arguments(number, job, duplicate, message)
@@ -86,6 +98,8 @@ function keys.merge(number, job, duplicate, lane, message)
   local key, own_lane = duplicate.extra.key, lanes.open(job.lane)
   local keeps_last = key.keeps_last and not has_started(job)
   if duplicate.extra.body and not keeps_last then call('UNLINK', records.prefix .. duplicate.extra.body) end
+  jobs.save(number, job)
+  merge_expiry(number, job, own_lane, duplicate.extra.expires)
   if has_started(job) then return end
 
   local is_blocked = job.place == lanes.NO_PLACE
@@ -94,8 +108,6 @@ function keys.merge(number, job, duplicate, lane, message)
     local quiet = math.max(duplicate.place, lanes.place_after(key.quiet))
     place = math.min(quiet, job.extra.key.deadline or quiet)
   end
-  jobs.save(number, job)
-  merge_expiry(number, job, own_lane, duplicate.extra.expires)
   if keeps_last then
     take_arguments(number, job, duplicate, message)
   else
@@ -109,7 +121,6 @@ function keys.merge(number, job, duplicate, lane, message)
     job.lane, job.place = lane.id, place
     lanes.add(lane, number, place)
   end
-  if job.extra.expires then jobs.set_expiry(number, job, lane) end
 end
 
 return keys

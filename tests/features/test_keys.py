@@ -92,6 +92,21 @@ def test_in_a_run_of_duplicates_only_one_that_changes_the_survivor_makes_a_messa
     assert last.get() == 0
 
 
+@pytest.mark.parametrize("keep", ["first", "last"])
+@pytest.mark.parametrize("is_late", [False, True], ids=["while it waits", "while it retries"])
+def test_a_survivors_retry_expires_only_when_its_duplicate_would_have_too(shop, keep, is_late):
+    @shop.task(bind=True, unique=Unique(until="end", keep=keep))
+    def sync(self, account):
+        if not self.request.retries:
+            raise self.retry(countdown=100)
+
+    fleet, (first, second) = shop.open(), (50, None) if keep == "first" or is_late else (None, 50)
+    result = sync.apply_async(("acme",), expires=first)
+    runs = fleet.run() if is_late else []
+    assert sync.apply_async(("acme",), expires=second).duplicate
+    assert [run.id for run in runs + fleet.run(duration=200)] == [result.id] * 2
+
+
 def test_a_duplicate_spends_no_guard(make_shop):
     shop = make_shop(tenancy_tiers={"free": {"max_backlog": 1, "enqueue_limit": "2/h"}})
     sync, fleet = echo(shop, unique=Unique()), shop.open()
