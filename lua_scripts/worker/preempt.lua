@@ -43,7 +43,8 @@ local function may_take(queue, asker, job, lane)
   if asker.band < flow.band then return true end
   if lane.queue == queue.name and queue.by_time then
     local fair = require('lib.fair')
-    if fair.clock(queue, asker) > fair.clock(queue, flow) then return false end
+    -- A newcomer starts at the queue's clock, which may be ahead of the other's. That is no debt.
+    if fair.clock(queue, asker) > math.max(fair.clock(queue, flow), queue.clock) then return false end
   end
   local preemptions = job.extra.preemptions
   return left > 0 or not preemptions or now - job.started > rules.of(lane.queue).preempt_after * 2 ^ (preemptions + 2)
