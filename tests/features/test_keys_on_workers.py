@@ -77,6 +77,24 @@ def test_every_holder_of_a_survivors_result_hears_of_its_end(fleet):
     assert pickle.loads(pickle.dumps(duplicates[0])).get(PATIENCE) == "c"
 
 
+def test_a_duplicates_callback_is_called_as_any_results_is(fleet):
+    fleet.worker(size=1)
+    heard, send = [], fleet.unique.s(["gate", "open"], label="key")
+    original = send.delay()
+    send.delay().then(lambda result: heard.append(result.result))
+    group(send, send)().then(lambda _: heard.append("group"))
+    late = send.delay()
+    # Celery stops listening for an id when a holder is collected.
+    del original
+    last = fleet.work.delay("last")
+    fleet.open("open")
+    # Without gevent, Celery calls back only while some result is waited for.
+    assert last.get(PATIENCE) == "last"
+    until(lambda: fleet.app.backend.result_consumer.drain_events(0.01) or len(heard) == 2, "the callbacks")
+    late.then(lambda result: heard.append("late"))
+    assert sorted(heard) == ["group", "key", "late"]
+
+
 def test_a_duplicate_from_a_sender_without_the_package_is_revoked(fleet):
     fleet.worker()
     first = fleet.unique.delay(["gate", "open"], label="key")
