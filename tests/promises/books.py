@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .scenario import Code, Rate, Send, Terms
@@ -11,6 +11,8 @@ from .windows import ALGORITHMS, LATEST
 
 #: A worker may keep an outcome to itself for this long.
 SETTLING = 10
+#: No run of deaths fails a task sooner.
+DELIVERIES = 3
 
 
 @dataclass(eq=False)
@@ -21,11 +23,12 @@ class Job:
     code: Code
     sent_at: int
     stream: object = None
-    #: "scheduled", "waiting", "running", "stranded" (on a dead worker), or its final ``TaskState``.
+    #: "scheduled", "blocked" (by its key), "waiting", "running", "stranded" (on a dead worker), its final
+    #: ``TaskState``, or "DUPLICATE".
     state: str = "scheduled"
     #: When it joined the back of its lane, and a serial number.
     place: tuple = ()
-    #: When it last came back from a run.
+    #: When it last came back from a run, or its key let it go.
     back_at: float = -math.inf
     ended_at: float = math.inf
     runs: int = 0
@@ -35,6 +38,31 @@ class Job:
     #: The books cannot know whether it is still to run.
     doubtful: bool = False
     lane: tuple = ()
+    #: Since it was last sent, it has stepped aside, and so does not expire.
+    stepped_aside: bool = False
+    has_expired: bool = False
+    #: The time that its checkpoints have saved.
+    done: int = 0
+    duplicates: list = field(default_factory=list)
+
+    def __post_init__(self):
+        send = self.send
+        self.rule = rule = self.code.tasks[send.task].key
+        self.key = rule and (rule.name or send.task, send.tenant, send.user if rule.by == "user" else None)
+        self.may_merge = bool(rule) and rule.kind != "ordered" and not send.linked
+        self.due_at = self.sent_at + max(send.countdown, rule.quiet if rule else 0)
+        self.lasts_until = self.sent_at + (send.expires or math.inf)
+        #: The number of the send whose arguments it has.
+        self.arguments_of = self.number
+
+    @property
+    def expires_at(self):
+        return math.inf if self.stepped_aside else self.lasts_until
+
+    @property
+    def went_straight_in(self):
+        """It joined its lane as it was sent, and has stayed there."""
+        return not (self.runs or self.duplicates) and self.due_at == self.sent_at
 
     @property
     def is_open(self):
@@ -60,6 +88,8 @@ class Books:
         self.running, self.stranded = Counter(), Counter()
         #: When each ``RetryAfter`` was raised, and when it ends.
         self.holds = defaultdict(list)
+        #: For each key: its unfinished jobs and the failure that holds it, in order; and the last to have started.
+        self.orders, self.latest_starts = defaultdict(list), {}
         self._windows, self._gates, self._openings = {}, {}, defaultdict(dict)
 
     def terms(self, tenant):
@@ -92,6 +122,13 @@ class Books:
             if not self.lanes[job.lane]:
                 del self.lanes[job.lane]
         job.state = state
+
+    def survivor(self, job):
+        """The job that this one, which is being sent, is a duplicate of."""
+        last = (
+            next((each for each in reversed(self.orders[job.key]) if each.may_merge), None) if job.may_merge else None
+        )
+        return last if last and not last.revoked and (job.rule.until == "end" or not last.runs) else None
 
     def gates(self, job):
         """Those with a rate or a cap."""
@@ -154,3 +191,10 @@ class Books:
         slots = {("tenant", job.send.tenant), ("queue", job.send.queue), *(gate.id for gate in self.gates(job))}
         self.running.update(slots)
         return slots
+
+    def correct(self, job, charged_at, now):
+        """Its true cost takes the place of its estimate."""
+        for gate in (gate for gate in self.gates(job) if gate.priced):
+            for limit, period in gate.rate.windows:
+                self._window(gate, period).correct(limit, job.send.cost, job.send.true_cost, charged_at, now)
+            self._openings[gate.id].clear()

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from .features import with_features
 from .scenario import ROUND_ROBIN, STRICT, WEIGHTED, Code, Limit, Rate, Scenario, Send, Stream, Task, Terms, Wait
 
 QUEUES = ("celery", "mail", "bulk")
@@ -287,9 +288,47 @@ def flood(dice, size=300, brings=None):
     return Scenario(code, [(["celery"], dice.randint(2, 4))], actions, horizon=horizon, bystander="quiet-1")
 
 
+def keyed(dice):
+    """Unique, debounced and ordered tasks, which retry, beside operators at work."""
+    return with_features(dice, steered(dice), keys=0.9)
+
+
+def corrected(dice):
+    """Estimates that are wrong, under limits that bind."""
+    scenario = dice.one_of(limits, steered)(dice)
+    scenario.code.limits["tokens"] = Limit(dice.rate(30, 2 * DEAREST), by=dice.one_of(None, None, "user"), priced=True)
+    for name, task in scenario.code.tasks.items():
+        scenario.code.tasks[name] = replace(task, limits=(*task.limits, "tokens"))
+    return with_features(dice, scenario, costs=0.9)
+
+
+def hogged(dice):
+    """Long tasks that may be preempted fill the pool, and then other tenants come, some of them to a shut gate."""
+    named = {"limit": dice.limit()}
+    tasks = {"long": Task(preemptible=True), "firm": Task(), "gated": Task(("limit",))}
+    tiers = {"free": Terms(), "pro": Terms(dice.one_of(1, 5))}
+    code = Code(tiers, tasks, named, scheduling=dice.one_of(WEIGHTED, WEIGHTED, ROUND_ROBIN, STRICT))
+    queues, slots = QUEUES[: dice.one_of(1, 1, 2)], dice.randint(2, 4)
+    hog = Send(f"{dice.choice(list(tiers))}-hog", "long", 15_000, stops_after=dice.one_of(0, 100, 1500))
+    actions = [(0, "send", [replace(hog, task="firm", takes=6000)] * dice.randint(0, 1) + [hog] * 2 * slots)]
+    for number in range(dice.randint(2, 5)):
+        tenant, at = f"{dice.choice(list(tiers))}-{number}", dice.randrange(1, 12_000)
+        send = Send(tenant, dice.choice(list(tasks)), dice.one_of(50, 500, 4000), dice.choice(queues), cost=DEAREST)
+        actions.append((at, "send", [replace(send, countdown=dice.one_of(0, 0, 1500))] * dice.one_of(1, 2, 4)))
+        if dice.chance(0.4):
+            actions += [(at - 1, "pause", "tenant", tenant), (at + 2500, "resume", "tenant", tenant)]
+    return Scenario(code, [(queues, slots)] * dice.randint(1, 2), actions)
+
+
+def mixed(dice):
+    """Keys, true costs and preemption together, through deploys and deaths."""
+    return with_features(dice, deployed(dice), keys=0.6, costs=0.5, preemptible=0.6)
+
+
 KINDS = (
     *(limits, steered, deployed, shares, crowd, swarm, steered, deployed, starving, flood),
     *(limits, steered, deployed, shares, crowd, limits, pressing, deployed, starving, flood),
+    *(keyed, mixed, corrected, hogged, mixed, keyed, mixed, corrected, hogged, mixed),
 )
 
 

@@ -6,7 +6,9 @@ from itertools import pairwise
 
 from tests.harness.keys import stray_keys
 
+from . import judge_keys, judge_preemption
 from .books import SETTLING
+from .broken import Broken, require
 from .play import Play
 from .reference import CHARGES, Reference
 from .windows import EARLIEST, LATEST
@@ -23,17 +25,6 @@ UNDISTURBED = 60
 MOST_COMMANDS = 1500
 #: While calls take time, each task costs the reference this much more: a claim, its reply and a settlement.
 ROUND_TRIPS = 3
-
-
-class Broken(AssertionError):
-    def __init__(self, promise, text):
-        super().__init__(f"{promise}: {text}")
-        self.promise = promise
-
-
-def require(holds, promise, text):
-    if not holds:
-        raise Broken(promise, text() if callable(text) else text)
 
 
 def _codes(scenario):
@@ -59,18 +50,22 @@ class Judge:
 
     # Safe
 
-    def on_start(self, play, job, machine, at):
+    on_send, on_preemption = staticmethod(judge_keys.check_merge), staticmethod(judge_preemption.check_request)
+
+    def on_start(self, play, job, machine, at, arguments_of):
         books, send = play.books, job.send
+        if job.key:
+            judge_keys.check_start(play, job, arguments_of, at)
 
         def safe(holds, text):
             require(holds, "Safe", lambda: f"{job} started at {at}, {text}.")
 
-        expired = send.expires and at > job.sent_at + send.expires
+        expired = at > job.expires_at and not job.doubtful
         # While calls take time, the books may hear of a start just after the job's expiry.
-        just_in_time = send.expires and not expired and play.now > job.sent_at + send.expires
-        safe(job.state in ("waiting", "stranded") or just_in_time, f"but it is {job.state}")
+        just_in_time = not expired and play.now > job.expires_at
+        safe(job.state in ("waiting", "stranded", "blocked") or just_in_time, f"but it is {job.state}")
         safe(not job.revoked, "after it was cancelled")
-        safe(not expired and at >= job.sent_at + send.countdown, "outside its time")
+        safe(not expired and at >= job.due_at, "outside its time")
         safe(job.state != "stranded" or job.doubtful or at > job.back_at + self.scenario.lease / 2, "within a lease")
         safe(not books.is_paused(send), "while paused")
         safe(send.queue in machine.queues and len(machine.runs) < machine.slots, "on a worker with no slot for it")
@@ -84,17 +79,17 @@ class Judge:
             if other is job:
                 break
             safe(not self._is_surely_before(other, job, books, at), f"ahead of {other}")
-        if self._is_left_alone and not books.gates(job):
+        if self._is_left_alone and not (books.gates(job) or job.key):
             # With no gate in the way, priority comes first among a tenant's lanes, and then the order sent.
             for other, *_ in books.lanes.values():
-                if other.lane[:2] == job.lane[:2] and not (other.send.countdown or books.gates(other)):
+                if other.lane[:2] == job.lane[:2] and not (other.send.countdown or other.key or books.gates(other)):
                     is_before = (other.send.priority, other.place) < (send.priority, job.place)
                     safe(not is_before or (send.countdown and other.send.priority == send.priority), f"before {other}")
 
     def _is_surely_before(self, other, job, books, at):
-        if other.deaths or other.back_at + SETTLING >= at or other.sent_at + (other.send.expires or math.inf) <= at:
+        if other.deaths or other.back_at + SETTLING >= at or other.expires_at <= at:
             return False
-        sent_straight = not (other.runs or other.send.countdown or job.runs or job.send.countdown)
+        sent_straight = other.went_straight_in and job.went_straight_in
         if not (job.code is other.code is books.code):
             # A deploy may split or merge lanes, one job at a time.
             return sent_straight and job.code is other.code and job.send.user == other.send.user
@@ -102,8 +97,8 @@ class Judge:
 
     def check_count(self, play, what, count, jobs):
         """``count`` is how many of these jobs Redis has as unfinished."""
-        unsure = [job for job in jobs if job.state == "stranded" or (job.send.expires and job.state == "CANCELLED")]
-        expiring = [job for job in jobs if job.is_open and job.sent_at + (job.send.expires or math.inf) <= play.now]
+        unsure = [job for job in jobs if job.state == "stranded" or job.has_expired or (job.doubtful and job.is_open)]
+        expiring = [job for job in jobs if job.is_open and job.expires_at <= play.now]
         sure = sum(job.is_open for job in set(jobs).difference(unsure, expiring))
         most = sure + len({*unsure, *expiring})
         require(sure <= count <= most, "Safe", f"At {play.now}, {what} counts {count} tasks, not {sure} to {most}.")
@@ -130,7 +125,7 @@ class Judge:
             left = [each for each in fleet.tenancy.queues() if each.waiting + each.scheduled + each.running]
             require(not left, "Safe", f"All is done, but there is still {left}")
             for job in jobs[:: len(jobs) // 10 + 1]:
-                state = fleet.state_of(job)
+                state = fleet.state_of(job) or "DUPLICATE"
                 require(state == job.state or job.revoked, "Safe", f"{job} ended as {job.state}, but reads {state}.")
             strays = stray_keys(fleet.server.client, fleet.store.prefix)
             require(not strays, "Safe", f"Keys are left: {strays}")
@@ -143,6 +138,7 @@ class Judge:
         if until == play.now:
             return
         self._idle = {}
+        judge_preemption.check_newcomers(play, until)
         free = [each for each in play.machines if len(each.runs) < each.slots and each.code is books.code]
         queues = {queue for machine in free for queue in machine.queues}
         if not queues or self.scenario.bystander or play.now < play.frozen_until:

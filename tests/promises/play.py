@@ -3,16 +3,15 @@
 import heapq
 import itertools
 import math
+from bisect import insort
 from dataclasses import dataclass, field
 from functools import partial
 
-from .books import Books, Job
-from .scenario import Code, Wait
+from .books import DELIVERIES, Books, Job
+from .scenario import Code, Retry, Wait
 
 #: A task may put itself back this often. After that it pauses, a step longer each time, and goes to the back.
 FREE_RETURNS, PAUSE_STEP = 3, 10
-#: No run of deaths fails a task sooner.
-DELIVERIES = 3
 
 
 @dataclass(eq=False)
@@ -23,6 +22,8 @@ class Machine:
     slots: int
     code: Code
     runs: list = field(default_factory=list)
+    #: When it last had no free slot, or joined.
+    full_at: int = 0
 
 
 @dataclass(eq=False)
@@ -33,6 +34,8 @@ class Run:
     code: Code
     slots: set
     ended_at: float = math.inf
+    #: To step aside.
+    was_asked: bool = False
 
 
 class Play:
@@ -44,6 +47,8 @@ class Play:
         self.now, self.runs, self.machines, self.log = 0, [], [], []
         #: Until then, a wake-up may go to a frozen worker.
         self.frozen_until = 0
+        #: When an operator last acted, or a task was last asked to step aside.
+        self.disturbed_at = 0
         self.streams_ended_at = None
         self.has_stranded = False
         self._events, self._serials, self._open = [], itertools.count(), {}
@@ -78,25 +83,40 @@ class Play:
             # So that Redis knows all that the books do.
             self.fleet.work(self, at_once=True)
             self.log.append((self.now, name, *details))
+            self.disturbed_at = self.now
         getattr(self, name)(*details)
 
     # Runs
 
-    def begin(self, job, machine, at):
+    def begin(self, job, machine, at, arguments_of):
         """The fleet calls this."""
         self.log.append((at, "start", job))
+        # Its countdown may have ended in this very millisecond.
+        self._come_due(job)
         job.lane = self.books.lane_of(job.send)
         if self.judge:
-            self.judge.on_start(self, job, machine, at)
+            self.judge.on_start(self, job, machine, at, arguments_of)
         self.books.take(job, "running")
         run = Run(job, machine, at, self.books.code, self.books.charge(job, at))
         job.runs += 1
+        self.books.latest_starts[job.key] = job
         self.runs.append(run)
         machine.runs.append(run)
-        self._at(self.now + job.send.takes + self.fleet.overhead, self._finish, run)
+        self._at(self.now + job.send.takes - job.done + self.fleet.overhead, self._finish, run)
         return run
 
+    def ask_to_step_aside(self, run):
+        """The fleet calls this."""
+        self.log.append((self.now, "preempt", run.job))
+        if self.judge:
+            self.judge.on_preemption(self, run)
+        run.was_asked, self.disturbed_at = True, self.now
+        self._at(self.now + run.job.send.stops_after, self._finish, run, "return")
+
     def _vacate(self, run):
+        run.job.stepped_aside |= run.was_asked
+        if len(run.machine.runs) == run.machine.slots:
+            run.machine.full_at = self.now
         run.machine.runs.remove(run)
         run.ended_at = run.job.back_at = self.now
         self.books.running.subtract(run.slots)
@@ -108,16 +128,26 @@ class Play:
         ending = ending or [*job.send.endings[job.runs - 1 : job.runs], "complete"][0]
         if isinstance(ending, Wait) and run.code is not books.code:
             ending = "complete"
+        heard_signal = job.revoked or run.was_asked
+        if isinstance(ending, Retry) and heard_signal:
+            ending = "return"
+        reports = job.send.true_cost is not None and not heard_signal and run.machine.code is books.code
+        if reports:
+            books.correct(job, run.at, self.now)
+        job.done = min(job.done + self.now - run.at, job.send.takes) if run.was_asked and ending == "return" else 0
         self._vacate(run)
         self.log.append((self.now, ending, job))
-        self.fleet.end(run, ending)
-        if ending in ("complete", "fail") or job.revoked:
-            self._close(job, {"complete": "COMPLETED", "fail": "FAILED"}.get(ending, "CANCELLED"))
-            return
+        self.fleet.end(run, ending, reports)
         if isinstance(ending, Wait):
             gate = next((gate.id for gate in books.gates(job) if gate.id[0] == ending.limit), None)
             for key in [gate] if gate else [(job.send.tenant, job.send.task), (job.lane, books.code is job.code)]:
                 books.holds[key].append((self.now, self.now + ending.milliseconds))
+        if ending in ("complete", "fail") or job.revoked:
+            self._close(job, {"complete": "COMPLETED", "fail": "FAILED"}.get(ending, "CANCELLED"))
+            return
+        if isinstance(ending, Retry):
+            self._send_again(job, run.machine.code, ending.countdown)
+            return
         if ending == "reject" or isinstance(ending, Wait):
             job.returns += 1
             pause = max(job.returns - FREE_RETURNS, 0) * PAUSE_STEP
@@ -130,48 +160,122 @@ class Play:
         if job.deaths >= DELIVERIES:
             self._doubt(job)
         self.books.file(job)
-        if job.send.expires and self.now > job.sent_at + job.send.expires:
-            self._close(job, "CANCELLED")
-        elif job.doubtful:
+        self._expire(job)
+        if job.doubtful and job.is_open:
             self.books.take(job, "stranded")
 
+    def _send_again(self, job, code, countdown):
+        job.code, job.due_at, job.deaths, job.returns, job.stepped_aside = code, self.now + countdown, 0, 0, False
+        self._schedule(job)
+        self._expire(job)
+
     def _doubt(self, job):
-        job.doubtful = True
-        self._open.pop(job, None)
+        """What its key has behind it is in doubt too."""
+        for each in [job, *(each for each in self.books.orders.get(job.key, ()) if each.number > job.number)]:
+            each.doubtful = True
+            self._open.pop(each, None)
+            if each.state in ("blocked", "waiting"):
+                self.books.take(each, "stranded")
 
     def _close(self, job, state):
         self.books.take(job, state)
         self._open.pop(job, None)
-        job.ended_at = self.now
+        for each in (job, *job.duplicates):
+            each.ended_at = self.now
+        if job.key and state == "FAILED" and job.rule.on_failure == "hold":
+            self._at(self.now + job.send.repair[1], self._act, "repair", [job])
+        elif job.key:
+            self._free_key(job)
         stream = job.stream
         if stream and stream.rests is None:
             self._refill(stream, 1)
         elif stream and not any(each.stream is stream for each in self._open):
             self._at(self.now + stream.rests, self._refill, stream, stream.size)
 
+    def _free_key(self, job):
+        order = self.books.orders[job.key]
+        order.remove(job)
+        if order and order[0].state == "blocked":
+            order[0].back_at = self.now
+            self.books.file(order[0])
+
     # Senders
 
     def send(self, sends, stream=None):
         first = len(self.books.jobs)
         jobs = [Job(number, send, self.senders_code, self.now, stream) for number, send in enumerate(sends, first)]
+        if any(job.key for job in jobs):
+            # What is a duplicate depends on all that has happened.
+            self.fleet.work(self, at_once=True)
         self.books.jobs += jobs
-        self._open.update(dict.fromkeys(jobs))
-        self.fleet.send(jobs)
-        for job in jobs:
-            if job.send.countdown:
-                self._at(self.now + job.send.countdown, self._come_due, job)
+        for job, survivor in zip(jobs, self.fleet.send(self, jobs), strict=True):
+            if job.key:
+                self.log.append((self.now, "send", job, *([f"into job {survivor.number}"] if survivor else [])))
+                if self.judge:
+                    self.judge.on_send(self, job, survivor)
+            if survivor:
+                self._merge(job, survivor)
             else:
-                self._come_due(job)
-            if job.send.expires:
-                self._at(self.now + job.send.expires + 1, self._expire, job)
+                self._accept(job)
+
+    def _accept(self, job):
+        self._open[job] = None
+        if job.key:
+            order = self.books.orders[job.key]
+            insort(order, job, key=lambda each: each.number)
+            if any(each.doubtful for each in order):
+                self._doubt(job)
+        self._schedule(job)
+
+    def _schedule(self, job):
+        self.books.take(job, "scheduled")
+        if job.due_at > self.now:
+            self._at(job.due_at, self._come_due, job)
+        self._come_due(job)
+        self._watch_expiry(job)
+
+    def _watch_expiry(self, job):
+        if self.now <= job.lasts_until < math.inf:
+            self._at(job.lasts_until + 1, self._expire, job)
+
+    def _merge(self, job, survivor):
+        job.state, rule = "DUPLICATE", job.rule
+        survivor.duplicates.append(job)
+        survivor.lasts_until = max(survivor.expires_at, job.lasts_until)
+        if survivor.has_expired:
+            # Redis had not come to it yet.
+            survivor.has_expired, survivor.ended_at = False, math.inf
+            self._accept(survivor)
+        self._watch_expiry(survivor)
+        if survivor.runs:
+            return
+        due_at = min(job.due_at, survivor.sent_at + rule.max_wait if rule.quiet else survivor.due_at)
+        place, was_due = survivor.place, survivor.state != "scheduled"
+        self.books.take(survivor, "scheduled")
+        if rule.keep == "last":
+            survivor.send, survivor.code, survivor.arguments_of = job.send, job.code, job.number
+        if was_due and due_at == survivor.due_at:
+            self._join_lane(survivor, place)
+        else:
+            survivor.due_at = due_at
+            self._schedule(survivor)
 
     def _come_due(self, job):
-        if job.state == "scheduled":
-            job.place = (self.now, next(self._serials))
+        if job.state == "scheduled" and job.due_at <= self.now:
+            self._join_lane(job, (job.due_at, next(self._serials)))
+
+    def _join_lane(self, job, place):
+        job.place = place
+        if job.doubtful:
+            job.state = "stranded"
+        elif job.key and self.books.orders[job.key][0] is not job:
+            job.state = "blocked"
+        else:
             self.books.file(job)
 
     def _expire(self, job):
-        if job.state in ("scheduled", "waiting"):
+        if job.state in ("scheduled", "blocked", "waiting") and self.now > job.expires_at:
+            job.has_expired = True
             self._close(job, "CANCELLED")
 
     def stream(self, stream):
@@ -198,6 +302,7 @@ class Play:
         self.fleet.steer("resume", **{scope: name})
 
     def _withdraw(self, job):
+        job.has_expired = False
         if job.state == "running":
             job.revoked = True
         elif job.state == "stranded":
@@ -219,6 +324,18 @@ class Play:
             self.judge.check_count(self, f"clear({scope}={name})", count, within)
         for job in within:
             self._withdraw(job)
+
+    def repair(self, job):
+        """Its failure holds its key."""
+        how, _ = job.send.repair
+        self.fleet.repair(job, how)
+        if how == "discard":
+            self._free_key(job)
+            return
+        job.revoked, job.lasts_until, job.ended_at = False, math.inf, math.inf
+        if not job.doubtful:
+            self._open[job] = None
+        self._send_again(job, job.code, 0)
 
     def set_tier(self, tenant, tier):
         self.books.set_tiers[tenant] = tier
@@ -248,7 +365,7 @@ class Play:
     # Workers
 
     def join(self, queues, slots, code=None):
-        self.machines.append(Machine(tuple(queues), slots, code or self.books.code))
+        self.machines.append(Machine(tuple(queues), slots, code or self.books.code, full_at=self.now))
         self.fleet.start(self.machines[-1])
 
     def _choose(self, index):
@@ -286,6 +403,9 @@ class Play:
             run.job.state, run.job.deaths = "stranded", run.job.deaths + 1
             self.books.stranded.update(run.slots)
             self.has_stranded = True
+            if run.code.tasks[run.job.send.task].preemptible and run.job.expires_at < math.inf:
+                # It may yet be asked to step aside, which nobody hears, and then it does not expire.
+                self._doubt(run.job)
             self._at(self.now + 2 * self.scenario.lease, self._reap, run, run.job.runs)
         self.join(machine.queues, machine.slots)
         return machine

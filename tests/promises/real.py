@@ -2,17 +2,19 @@
 
 from contextlib import ExitStack, contextmanager
 from datetime import datetime, timezone
+from unittest import mock
 
-from celery import Celery, group
+from celery import Celery, _state, group
+from celery.exceptions import Ignore
 
-from celery_tenancy import ConcurrencyLimit, RateLimit, Tenancy, TenantTask
+from celery_tenancy import ConcurrencyLimit, Debounce, Ordered, RateLimit, Tenancy, TenantTask, Unique
 from celery_tenancy.app.extension import extension_of
-from celery_tenancy.model.outcomes import Completed, Died, Failed, Postponed, Requeued, Returned
+from celery_tenancy.model.outcomes import Completed, Continued, Died, Failed, Postponed, Requeued, Returned
 from celery_tenancy.store import clock
 from celery_tenancy.testing.clock import WORKER_AND_SENDER
 from celery_tenancy.testing.driver import Driver
 
-from .scenario import EPOCH, Wait
+from .scenario import EPOCH, Retry, Wait
 from .wire import Wire
 
 OUTCOMES = {"complete": Completed, "fail": Failed, "return": Returned, "reject": Requeued, "die": Died}
@@ -32,13 +34,24 @@ def _limit(name, limit):
     return RateLimit(rate.texts, limit.by, name=name, cost=cost, algorithm=rate.algorithm, burst=burst)
 
 
-def make_app(code, url, lease=30_000):
-    def body(user, cost):
-        raise AssertionError("The model ends each run itself.")
+def _key(key):
+    if key.kind == "unique":
+        return Unique(key.by, key.until, key.keep)
+    if key.kind == "debounce":
+        return Debounce(key.quiet / 1000, key.by, key.max_wait / 1000)
+    return Ordered(key.by, key.name, key.on_failure)
+
+
+def make_app(code, url, lease=30_000, preempt_after=1000):
+    def body(self, user, cost, number=None):
+        """The model ends each run itself, and runs this only for what a task alone can do."""
+        self.app.deed(self)
+        raise Ignore
 
     app = Celery("model", broker=url, set_as_current=False, fixups=())
     app.conf.update(
         tenancy_lease=lease / 1000,
+        tenancy_preempt_after=preempt_after / 1000,
         tenancy_scheduling=code.scheduling,
         tenancy_status_ttl=10**6,
         tenancy_tiers={name: _settings(tier, *FIELDS) for name, tier in code.tiers.items()},
@@ -48,7 +61,9 @@ def make_app(code, url, lease=30_000):
     for name, task in code.tasks.items():
         limits = [_limit(each, code.limits[each]) for each in task.limits]
         rate = task.per_second and f"{task.per_second}/s"
-        app.task(name=name, base=TenantTask, limits=limits, rate_limit=rate, shared=False, lazy=False)(body)
+        options = {"limits": limits, "rate_limit": rate, "preemptible": task.preemptible, "max_retries": None}
+        options |= {task.key.kind: _key(task.key)} if task.key else {}
+        app.task(name=name, base=TenantTask, bind=True, shared=False, lazy=False, **options)(body)
     return app
 
 
@@ -61,7 +76,7 @@ class RealFleet:
 
     def __init__(self, scenario, server):
         self._scenario, self.server = scenario, server
-        self._apps, self._workers, self._attempts, self._jobs = {}, {}, {}, {}
+        self._apps, self._workers, self._submissions, self._jobs, self._ids = {}, {}, {}, {}, {}
         self.tenancy = Tenancy(self._app(scenario.code))
         self.store = extension_of(self.tenancy.app).store
         clock.stop(self.store, EPOCH / 1000)
@@ -82,7 +97,7 @@ class RealFleet:
 
     def _app(self, code):
         if id(code) not in self._apps:
-            self._apps[id(code)] = make_app(code, self.server.url, self._scenario.lease)
+            self._apps[id(code)] = make_app(code, self.server.url, self._scenario.lease, self._scenario.preempt_after)
         return self._apps[id(code)]
 
     # Time
@@ -104,8 +119,11 @@ class RealFleet:
         for submission, machine in sorted(started, key=lambda each: each[0].serial):
             self._workers[machine].pool.submissions.popleft().accept()
             attempt = submission.attempt
-            run = play.begin(self._jobs[attempt.request.id], machine, round(attempt.grant.admitted_at) - EPOCH)
-            self._attempts[run] = attempt
+            job, at = self._jobs[attempt.request.id], round(attempt.grant.admitted_at) - EPOCH
+            self._submissions[play.begin(job, machine, at, attempt.request.args[2])] = submission
+        for run in (run for machine in play.machines for run in machine.runs):
+            if self._submissions[run].attempt.abort_reason == "preempted" and not run.was_asked:
+                play.ask_to_step_aside(run)
 
     def _make_one_call(self, now):
         self.driver.deliver_notices()
@@ -120,38 +138,63 @@ class RealFleet:
 
     # Tasks
 
-    def send(self, jobs):
+    def send(self, play, jobs):
+        """Returns each job's survivor, or None."""
         app, calls = self._app(jobs[0].code), []
         for job in jobs:
-            send, task_id = job.send, f"job{job.number}"
-            self._jobs[task_id] = job
+            send = job.send
             options = {
                 "tenant": send.tenant,
+                "link": app.signature("follower") if send.linked else None,
                 "priority": send.priority,
                 "eta": _date(job.sent_at + send.countdown) if send.countdown else None,
                 "expires": send.expires and _date(job.sent_at + send.expires),
             }
             options = {name: value for name, value in options.items() if value is not None}
-            calls.append(
-                (app.tasks[send.task], (send.user, send.cost), dict(options, task_id=task_id, queue=send.queue))
-            )
+            calls.append((app.tasks[send.task], (send.user, send.cost, job.number), dict(options, queue=send.queue)))
         self.wire.lossy = True
         if len(calls) > 5:
-            group([task.signature(args, **options) for task, args, options in calls], app=app).apply_async()
+            results = group([task.signature(args, **options) for task, args, options in calls], app=app)().results
         else:
-            for task, args, options in calls:
-                task.apply_async(args, **options)
+            results = [task.apply_async(args, **options) for task, args, options in calls]
         self.wire.lossy = False
+        for job, result in zip(jobs, results, strict=True):
+            if not result.duplicate:
+                self._name(job, result.id)
+        return [self._jobs[result.id] if result.duplicate else None for result in results]
 
-    def end(self, run, ending):
-        outcome = Postponed(ending.milliseconds, ending.limit) if isinstance(ending, Wait) else OUTCOMES[ending]()
-        self._attempts.pop(run).stop(outcome, max(run.ended_at - run.at, 0.1) / 1000)
+    def _name(self, job, task_id):
+        self._jobs[task_id], self._ids[job] = job, task_id
+
+    def end(self, run, ending, reports):
+        submission, code, send = self._submissions.pop(run), run.machine.code, run.job.send
+
+        def deed(task):
+            for name in code.tasks[send.task].limits if reports else ():
+                if code.limits[name].priced:
+                    task.report_cost(name, send.true_cost)
+            if isinstance(ending, Retry):
+                task.retry(eta=_date(run.ended_at + ending.countdown), throw=False)
+
+        if reports or isinstance(ending, Retry):
+            self._app(code).deed = deed
+            self.wire.lossy = True
+            # Not `execute`, which would report the time that this takes.
+            with mock.patch.object(_state._tls, "current_app", self._app(code)):
+                done = submission._call().outcome
+            self.wire.lossy = False
+            assert isinstance(done, Continued if isinstance(ending, Retry) else Completed), done
+        if isinstance(ending, Retry):
+            outcome = done
+        else:
+            outcome = Postponed(ending.milliseconds, ending.limit) if isinstance(ending, Wait) else OUTCOMES[ending]()
+        submission.attempt.stop(outcome, max(run.ended_at - run.at, 0.1) / 1000)
 
     def was_told_to_abort(self, run):
-        return self._attempts[run].abort_reason == "revoked"
+        return self._submissions[run].attempt.abort_reason == "revoked"
 
     def state_of(self, job):
-        status = self.tenancy.status(f"job{job.number}")
+        status = self.tenancy.status(self._ids[job]) if job in self._ids else None
         return status and str(status.state)
 
     # Operators
@@ -160,7 +203,11 @@ class RealFleet:
         return getattr(self.tenancy, method)(*args, **kwargs)
 
     def cancel(self, job):
-        self.tenancy.cancel(f"job{job.number}")
+        self.tenancy.cancel(self._ids[job])
+
+    def repair(self, job, how):
+        if result := getattr(self.tenancy, how)(self._ids[job]):
+            self._name(job, result.id)
 
     def override(self, tenant, name, value, ttl):
         self.tenancy.override(tenant, ttl=ttl / 1000, **{FIELDS[name]: getattr(value, "texts", value)})

@@ -1,4 +1,7 @@
-"""The scheduler in plain Python: whenever a slot is free, look at every lane, and start the fairest that can."""
+"""The scheduler in plain Python: whenever a slot is free, look at every lane, and start the fairest that can.
+
+It never preempts, so the work that preemption costs counts against the real fleet.
+"""
 
 import math
 from collections import Counter
@@ -20,7 +23,12 @@ class Reference:
     def _ignore(self, *_, **__):
         pass
 
-    move_to = send = end = steer = cancel = override = start = shut_down = kill = freeze = thaw = lose_reply = _ignore
+    move_to = end = steer = cancel = repair = override = _ignore
+    start = shut_down = kill = freeze = thaw = lose_reply = _ignore
+
+    def send(self, play, jobs):
+        """Yields each job's survivor, once the books have the job before."""
+        return map(play.books.survivor, jobs)
 
     def due_at(self, play):
         return self._due_at
@@ -55,7 +63,7 @@ class Reference:
                 self._floor = max(self._clocks[tenant], self._floor) if job is min(heads, key=turn) else self._floor
                 step = 1 if equal else self._charge(job.send) / weights[tenant]
                 self._clocks[tenant] = max(self._clocks[tenant], self._floor) + step
-                play.begin(job, machines[job.send.queue], play.now)
+                play.begin(job, machines[job.send.queue], play.now, job.arguments_of)
                 return True
             if len(shut) == 1:
                 taken.add(shut[0][1])

@@ -56,10 +56,26 @@ class Terms(Brief):
 
 
 @dataclass(frozen=True)
+class Key(Brief):
+    #: "unique", "debounce" or "ordered".
+    kind: str
+    by: str = "tenant"
+    until: str = "start"
+    keep: str = "first"
+    quiet: int = 0
+    max_wait: int = 0
+    #: Tasks that share a name share their order.
+    name: str | None = None
+    on_failure: str = "continue"
+
+
+@dataclass(frozen=True)
 class Task(Brief):
     limits: tuple = ()
     #: Celery's own ``rate_limit``, a second.
     per_second: int | None = None
+    key: Key | None = None
+    preemptible: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,8 +106,16 @@ class Send(Brief):
     priority: int = 5
     countdown: int = 0
     expires: int | None = None
-    #: How its first runs end: "fail", "return", "reject", "die", or a ``Wait``. Any further run completes.
+    #: How its first runs end: "fail", "return", "reject", "die", a ``Wait`` or a ``Retry``. The next completes.
     endings: tuple = ()
+    #: What each run reports to its priced limits as it ends.
+    true_cost: int | None = None
+    #: How long it takes to reach a checkpoint, once it is asked to step aside.
+    stops_after: int = 0
+    #: Another task follows it, so it is never merged.
+    linked: bool = False
+    #: If its failure holds its key: "replay" or "discard", and after how long.
+    repair: tuple = ("discard", 100)
 
 
 @dataclass(frozen=True)
@@ -100,6 +124,11 @@ class Wait:
 
     milliseconds: int
     limit: str | None = None
+
+
+@dataclass(frozen=True)
+class Retry:
+    countdown: int
 
 
 @dataclass(frozen=True)
@@ -120,6 +149,7 @@ class Scenario:
     actions: list
     kind: str = "case"
     lease: int = 30_000
+    preempt_after: int = 1000
     #: When streams end. They go on past it while the ``unlucky`` task waits.
     horizon: int | None = None
     #: What tenants compete for, and what is compared with the reference: "tasks", "time" or "cost".

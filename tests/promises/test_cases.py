@@ -66,6 +66,46 @@ def test_three_limits_on_one_task_leave_little_of_the_rate_unspent(play):
     assert len(played.runs) == 2000
 
 
+def spent_within(played, since, until):
+    return sum(run.job.send.true_cost for run in played.runs if since <= run.at < until)
+
+
+@pytest.mark.parametrize("bias", [(-1, 1), (1, 1), (-1, -1)], ids=["either way", "too high", "too low"])
+def test_a_smooth_limit_is_spent_though_true_costs_come_late(play, bias):
+    dice, limit = Dice(1), Limit(Rate(((2000, 60_000),), "smooth"), priced=True)
+    costs = [dice.randint(15, 60) for _ in range(200)]
+    sends = [Send("free-1", "task", 3000, cost=true * 3 ** dice.uniform(*bias), true_cost=true) for true in costs]
+    code = Code({"free": Terms()}, {"task": Task(("tokens",))}, {"tokens": limit})
+    played = play(Scenario(code, [(["celery"], 8)], [(0, "send", sends)]), 180_000)
+    assert spent_within(played, 0, 180_000) >= 0.95 * 6000
+    assert max(spent_within(played, run.at, run.at + 60_000) for run in played.runs) <= 2000 + 8 * 60
+
+
+def test_a_smooth_limit_saves_up_no_refund_while_nobody_waits(play):
+    code = Code({"free": Terms()}, {"task": Task(("t",))}, {"t": Limit(Rate(((100, 1000),), "smooth"), priced=True)})
+    first, small = Send("free-1", "task", 500, cost=90, true_cost=0), Send("free-1", "task", 1, true_cost=1)
+    played = play(Scenario(code, [(["celery"], 8)], [(0, "send", [first]), (510, "send", [small] * 20)]))
+    assert spent_within(played, 510, 560) <= 6
+
+
+def test_a_refund_frees_no_room_that_a_later_overrun_needs(play):
+    code = Code({"free": Terms()}, {"task": Task(("t",))}, {"t": Limit(per_second(15), priced=True)})
+    slow, dear = Send("free-1", "task", 1000, cost=5, true_cost=2), Send("free-1", "task", 50, cost=5, true_cost=15)
+    actions = [(0, "send", [slow]), (900, "send", [dear]), (1100, "send", [replace(dear, cost=1)])]
+    assert 1900 <= play(Scenario(code, [(["celery"], 8)], actions)).runs[-1].at <= 2100
+
+
+def test_a_newcomer_takes_a_slot_of_a_tenant_that_is_behind_the_queues_clock(play):
+    code = Code({"free": Terms(), "pro": Terms(5)}, {"long": Task(preemptible=True), "firm": Task()})
+    actions = [
+        (0, "send", [Send("free-early", "firm", 20_000)] * 4 + [Send("free-early", "firm", 60_000)]),
+        (1, "send", [Send("pro-1", "long", 60_000)] * 3),
+        (21_000, "send", [Send("free-new", "firm", 10)]),
+    ]
+    played = play(Scenario(code, [(["celery"], 4)], actions), 22_500)
+    assert played.runs[-2].job.send.tenant == "free-new"
+
+
 def test_long_tasks_sent_in_batches_gain_nothing(play):
     code = Code({"free": Terms(1), "big": Terms(20)}, {"task": Task()})
     streams = Stream(Send("free-1", "task", 8000), 4, rests=1), Stream(Send("big-1", "task", 100), 12)

@@ -4,7 +4,8 @@ import logging
 import math
 from dataclasses import dataclass
 
-from .judge import Broken, Judge
+from .broken import Broken
+from .judge import Judge
 from .play import Play
 from .real import RealFleet
 

@@ -4,6 +4,10 @@ Each gives two answers. A start before the earliest breaks the limit. From the l
 that allows for the 1.5% by which it is lengthened, and for merged entries.
 """
 
+import math
+from bisect import insort
+from collections import Counter
+
 from .scenario import EPOCH
 
 EARLIEST, LATEST = 0, 1
@@ -15,32 +19,97 @@ def lengthened(period):
     return period + min(period * 0.015, 100)
 
 
-class Sliding:
+def longest(period):
+    return lengthened(period) + period / 256
+
+
+class Window:
+    """What sliding and fixed windows share: an overrun is a debt, which takes as many further windows as it needs."""
+
     def __init__(self, period):
-        self.lengths, self.charges = (period, lengthened(period) + period / 256), []
+        self.period = period
+        #: Each run's start, and what it is known to have cost.
+        self._spent, self._has_overrun = [], False
+        self._debt, self._debt_since, self._least, self._most = 0, -math.inf, math.inf, 0
+
+    def _debt_ends(self):
+        return self._debt_since + (1 + math.ceil(self._debt / self._least)) * longest(self.period)
+
+    def _paid_at(self, cost):
+        """From any start on, each window that has begun allows one limit's worth."""
+        opens = 0
+        for at, spent in reversed(self._spent):
+            cost += spent
+            if cost > self._most:
+                opens = max(opens, self._began(at) + (math.ceil(cost / self._most) - 1) * self.period)
+        return opens
 
     def opens_at(self, limit, burst, cost, bound):
-        for at, spent in reversed(self.charges):
+        self._least, self._most = min(self._least, limit), max(self._most, limit)
+        opens = self._has_room_at(limit, cost, bound)
+        if not self._has_overrun:
+            return opens
+        return max(opens, self._debt_ends() if bound == LATEST else self._paid_at(cost))
+
+    def charge(self, limit, cost, now):
+        self._least, self._most = min(self._least, limit), max(self._most, limit)
+        self._spent.append((now, cost))
+        for bound in (EARLIEST, LATEST):
+            self._add(cost, now, bound)
+
+    def correct(self, limit, estimate, true, charged_at, now):
+        self._least, self._most = min(self._least, limit), max(self._most, limit)
+        if estimate:
+            self._spent.remove((charged_at, estimate))
+        insort(self._spent, (charged_at, true))
+        amount, is_in_debt = true - estimate, now < self._debt_ends()
+        self._add(amount, charged_at, EARLIEST)
+        if amount > 0:
+            self._has_overrun = True
+            if is_in_debt:
+                paid = self._least * math.floor((now - self._debt_since) / longest(self.period))
+                self._debt, self._debt_since = max(self._debt - paid, 0) + amount, now
+            elif self._has_room_at(limit, amount, LATEST) > now:
+                self._debt, self._debt_since = amount, now
+            self._add(amount, now, LATEST)
+        elif not is_in_debt:
+            self._add(amount, charged_at, LATEST)
+
+
+class Sliding(Window):
+    def __init__(self, period):
+        super().__init__(period)
+        self._lengths, self._charges = (period, longest(period)), (Counter(), Counter())
+
+    def _began(self, at):
+        return at
+
+    def _add(self, amount, at, bound):
+        self._charges[bound][at] += amount
+
+    def _has_room_at(self, limit, cost, bound):
+        for at, spent in sorted(self._charges[bound].items(), reverse=True):
             cost += spent
             if cost > limit:
-                return at + self.lengths[bound]
+                return at + self._lengths[bound]
         return 0
 
-    def charge(self, limit, cost, now):
-        self.charges.append((now, cost))
 
-
-class Fixed:
+class Fixed(Window):
     def __init__(self, period):
-        self.period, self.ends, self.used = period, 0, 0
+        super().__init__(period)
+        #: By the window's beginning.
+        self._used = (Counter(), Counter())
 
-    def opens_at(self, limit, burst, cost, bound):
-        return self.ends if self.used + cost > limit else 0
+    def _began(self, at):
+        return at - (EPOCH + at) % self.period
 
-    def charge(self, limit, cost, now):
-        if now >= self.ends:
-            self.ends, self.used = now + self.period - (EPOCH + now) % self.period, 0
-        self.used += cost
+    def _add(self, amount, at, bound):
+        self._used[bound][self._began(at)] += amount
+
+    def _has_room_at(self, limit, cost, bound):
+        began = max(self._used[bound], default=0)
+        return began + self.period if self._used[bound][began] + cost > limit else 0
 
 
 class Smooth:
@@ -57,14 +126,23 @@ class Smooth:
             return 0
         return self.at + (self.levels[bound] - max(burst - cost, 0)) * self._spacing(limit, bound)
 
-    def charge(self, limit, cost, now):
-        before, self.limit = self.levels or (-1e9, -1e9), self.limit or limit
+    def _drain(self, limit, now):
+        before, self.limit = self.levels or (0, 0), self.limit or limit
         fast, slow = self._spacing(limit, EARLIEST), self._spacing(limit, LATEST)
         self.levels = (
-            max(before[EARLIEST] - (now - self.at) / fast, -CATCH_UP / fast) + cost,
-            max(before[LATEST] - (now - self.at) / slow, 0) + cost,
+            max(before[EARLIEST] - (now - self.at) / fast, min(before[EARLIEST], -CATCH_UP / fast)),
+            max(before[LATEST] - (now - self.at) / slow, 0),
         )
         self.at, self.limit = now, limit
+        return self.levels
+
+    def charge(self, limit, cost, now):
+        self.levels = tuple(level + cost for level in self._drain(limit, now))
+
+    def correct(self, limit, estimate, true, charged_at, now):
+        """A refund may leave as much credit as the run was charged."""
+        (least, most), amount = self._drain(limit, now), true - estimate
+        self.levels = max(least + amount, min(least, -estimate)), max(most + amount, 0)
 
 
 ALGORITHMS = {"sliding": Sliding, "fixed": Fixed, "smooth": Smooth}
