@@ -10,6 +10,7 @@ from . import (
     costs,
     dashboard,
     fairness,
+    features,
     keys,
     latency,
     measuring,
@@ -28,7 +29,7 @@ BENCHMARKS = {
     run.__name__: run
     for run in (
         *(throughput.throughput, sending.sending, canvas.canvas, broker_backlog.broker_backlog),
-        *(redis_cost.redis_cost, redis_cost.usage_cost, latency.latency),
+        *(redis_cost.redis_cost, redis_cost.usage_cost, latency.latency, features.features),
         *(throughput.async_tasks, throughput.peers, throughput.breadth, throughput.tenants),
         *(fairness.noisy_neighbour, fairness.shares, fairness.idle, fairness.recovery),
         *(rates.rate_limits, rates.shared_limit, rates.limiter, broker_backlog.broker_limits),

@@ -18,7 +18,7 @@ from .fleets import fleet_of, scratch_redis, snapshot_of, start_worker
 from .measuring import in_a_process, options, scaled
 from .projects.loads import MARK_EVERY, calls
 
-BACKLOG, WARM_UP, STEADY = 24_000, 0.4, 2
+BACKLOG, WARM_UP, STEADY = 30_000, 0.4, 2
 PEERS = "benchmarks.projects.peers"
 
 

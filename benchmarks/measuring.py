@@ -32,7 +32,8 @@ def shown(value):
 
 
 def with_spread(values):
-    return f"{shown(median(values))} ({shown(min(values))} to {shown(max(values))})"
+    spread = f" ({shown(min(values))} to {shown(max(values))})" if len(values) > 1 else ""
+    return shown(median(values)) + spread
 
 
 def report(name, unit, value):

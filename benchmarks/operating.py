@@ -1,7 +1,9 @@
 """An operator's calls, with 10,000 tenants and a million waiting tasks."""
 
+import re
 import time
 from functools import partial
+from operator import methodcaller
 
 from tests.harness.processes import until
 
@@ -11,26 +13,52 @@ from .measuring import calls_a_second, compare, report, scaled
 TIERS = {"free": {"rate_limit": "1/h"}, "pro": {"weight": 5}}
 
 
-def reads(fleet):
-    from celery_tenancy import Tenancy
+def scrape(tenancy):
     from celery_tenancy.surfaces.metrics import TenancyCollector
 
-    tenancy, task_id, collector = Tenancy(fleet.app), fleet.work.delay("free-1").id, TenancyCollector(fleet.app)
-    return {
-        "queues()": lambda _: tenancy.queues(),
-        "status()": lambda _: tenancy.status(task_id),
-        "a metrics scrape": lambda _: list(collector.collect()),
-        "tenants(50)": lambda _: tenancy.tenants(50),
-    }
+    return list(TenancyCollector(tenancy.app).collect())
+
+
+#: Those that should cost no more with a large backlog than with a small one.
+BOUNDED_REPORTS = {
+    "queues()": lambda tenancy: tenancy.queues(),
+    "tenant()": lambda tenancy: tenancy.tenant("free-1"),
+    "tenants(50)": lambda tenancy: tenancy.tenants(50),
+    "a metrics scrape": scrape,
+}
+REPORTS = {
+    **BOUNDED_REPORTS,
+    **{
+        f"{name}()": methodcaller(name)
+        for name in (
+            *("tenants", "shares", "longest_waiting", "levels", "limits", "workers", "pauses", "slots", "actions"),
+            *("tasks", "failed", "failure_groups", "usage", "timings", "activity", "doctor"),
+        )
+    },
+    "tasks(limit=1000)": methodcaller("tasks", limit=1000),
+    "tasks(contains=...)": methodcaller("tasks", contains="nothing"),
+    "failed(limit=1000)": methodcaller("failed", limit=1000),
+    "search_tenants()": methodcaller("search_tenants", "nobody"),
+}
+
+
+def command(fleet, words):
+    done = fleet.cli("tenancy", *words.split())
+    # 1 is also for a problem that it found, such as a scratch Redis's lack of persistence.
+    assert done.returncode <= 1 and not re.search("^(Error|Traceback)", done.stderr, re.MULTILINE), done.stderr
 
 
 def compare_reads(fleet, count):
-    """That reports cost no more with a large backlog than with a small one."""
+    from celery_tenancy import Tenancy
+
+    def rate(read, tenancy):
+        return calls_a_second(lambda _: read(tenancy), 0.3)
+
     with fleet_of(OURS, tenancy_tiers=TIERS) as small:
         send_all(small.work, [(f"free-{number % 100}",) for number in range(1000)])
-        sides = {f"at {count:,} tasks": reads(fleet), "at 1,000": reads(small)}
-        for name in sides["at 1,000"]:
-            compare(name, "calls/s", {side: partial(calls_a_second, sides[side][name], 0.3) for side in sides})
+        sides = {f"at {count:,} tasks": Tenancy(fleet.app), "at 1,000": Tenancy(small.app)}
+        for name, read in BOUNDED_REPORTS.items():
+            compare(name, "calls/s", {side: partial(rate, read, tenancy) for side, tenancy in sides.items()})
 
 
 def until_next_start(fleet, tenant, change):
@@ -99,7 +127,5 @@ def operating():
 
         tenancy.pause("pro-busy")
         for words in ("status", "tenants --json", "limits", "doctor", "metrics", "clean --all -y"):
-            done = fleet.cli("tenancy", *words.split())
-            # 1 is for a problem that it found, such as a scratch Redis's lack of persistence.
-            assert done.returncode <= 1 and "Traceback" not in done.stderr, done.stderr
+            command(fleet, words)
         report("longest script of the command line's reports and clean", "ms", longest_script(client))

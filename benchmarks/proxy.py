@@ -53,6 +53,7 @@ class _Client(asyncio.Protocol):
 
     def connection_made(self, transport):
         self.transport = transport
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         transport.pause_reading()
         self.connecting = self.loop.create_task(self.connect())
 

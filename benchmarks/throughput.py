@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from .draining import PEERS, drain, drain_peer
+from .draining import BACKLOG, PEERS, drain, drain_peer
 from .fleets import OURS, PLAIN
 from .measuring import CELERY, THIS, compare
 
@@ -21,9 +21,8 @@ def dramatiq(processes, threads, **load):
 def throughput():
     """No-op tasks on the usual pools, beside plain Celery, potatoq and Dramatiq."""
     potatoq = partial(drain_peer, "potatoq", "potatoq", "-A", f"{PEERS}:app", "worker", "-c", 8, "-l", "WARNING")
-    beside_celery(
-        "prefork -c 8", "prefork", 8, peers={"potatoq -c 8": potatoq, "Dramatiq, 2 processes": dramatiq(2, 8)}
-    )
+    others = {"potatoq -c 8": potatoq, "Dramatiq, 2 processes": dramatiq(2, 8)}
+    beside_celery("prefork -c 8", "prefork", 8, peers=others)
     beside_celery("threads -c 8", "threads", 8)
     beside_celery("prefork -c 8, storing results", "prefork", 8, count=12_000, results_too=True)
     beside_celery("prefork -c 2", "prefork", 2)
@@ -46,7 +45,7 @@ def peers():
 def tenants():
     """No-op tasks from many tenants, beside few."""
     sides = {
-        f"{count:,} tenants": partial(drain, OURS, tenants=count, count=max(2 * count, 24_000))
+        f"{count:,} tenants": partial(drain, OURS, tenants=count, count=max(2 * count, BACKLOG))
         for count in (100_000, 10_000, 10)
     }
     compare("threads -c 8, by tenants", RATE, sides)
