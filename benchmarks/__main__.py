@@ -44,7 +44,7 @@ LISTING = "\b\n" + "\n".join(f"{name:<16}{run.__doc__}" for name, run in BENCHMA
 @click.command(epilog=LISTING)
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)), metavar="[NAME]...")
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True, help="How often each side is measured.")
-@click.option("--only", multiple=True, help="Only the rows with this name, in which * stands for any text.")
+@click.option("--only", multiple=True, help="Only the rows with this name, in which * is any text.")
 @click.option("--against", multiple=True, help="Of a row's other sides, only those whose name has this text.")
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies loads and durations.")
 @click.option("--chart", "chart_path", type=click.Path(), help="Draw throughput and sending into this SVG file.")

@@ -8,12 +8,20 @@ from pathlib import Path
 from celery import group
 
 from tests.harness.fleet import Fleet
+from tests.harness.processes import Process
 from tests.harness.servers import RabbitMQ, RedisServer
 
 from .proxy import DelayProxy
 
 PLAIN, OURS, KEYED = "benchmarks.projects.plain", "benchmarks.projects.ours", "benchmarks.projects.keyed"
 WEIGHTS = {"free-1": 1, "pro-1": 5, "enterprise-1": 20}
+
+
+class PlainFleet(Fleet):
+    def start(self, name, *words, env=None, **changes):
+        command = [sys.executable, "-m", "benchmarks.plain_celery", "-A", f"{self.project}:app", *words]
+        self.processes.append(Process(command, self.folder / f"{name}.log", {**self.env(**changes), **(env or {})}))
+        return self.processes[-1]
 
 
 @contextlib.contextmanager
@@ -54,7 +62,7 @@ def fleet_on(server, project, distance=0, results_too=False, **config):
             config = {name: value for name, value in config.items() if not name.startswith("tenancy_")}
         elif not config["broker_url"].startswith("redis"):
             config["tenancy_redis_url"] = url
-        with Fleet(server.folder, project, **config) as fleet:
+        with (PlainFleet if project == PLAIN else Fleet)(server.folder, project, **config) as fleet:
             fleet.redis, fleet.entrance = server, entrance
             fleet.app.set_current()
             yield fleet

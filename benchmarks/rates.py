@@ -106,9 +106,10 @@ def limiter():
             # A day's use, played fast by moving the store's clock on a minute a call.
             skip_ahead(store, 60)
             assert big.acquire("key", cost=700)
-        report(
-            "state of a quota of a million a day, used for a day", "bytes", client.memory_usage(client.keys("*big*")[0])
-        )
+        size = sum(client.memory_usage(key, samples=0) for key in client.scan_iter())
+        report("all keys of a quota of a million a day, used for a day", "bytes", size)
+        skip_ahead(store, 3 * 3600)
+        assert big.check("key").remaining > 100_000, "The clock did not move."
         calls = itertools.count()
         sides = {
             "a million a day": partial(calls_a_second, lambda _: big.acquire("key"), 0.5),
