@@ -19,7 +19,8 @@ import celery_tenancy as ct
 from tests.project import app
 
 app.set_current()
-names = {**globals(), **app.tasks, "tenancy": ct.Tenancy(app), "client": redis.Redis.from_url(app.conf.broker_url)}
+client = redis.Redis.from_url(app.conf.get("tenancy_redis_url") or app.conf.broker_url)
+names = {**globals(), **app.tasks, "tenancy": ct.Tenancy(app)}
 for line in sys.stdin:
     *steps, last = ast.parse(json.loads(line)).body
     try:

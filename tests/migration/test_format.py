@@ -1,6 +1,7 @@
 """What a release stored in Redis must open in every later one, and no release may touch a newer format."""
 
 import pytest
+import redis
 
 from celery_tenancy import Draining, RateLimiter, RateLimitError
 from celery_tenancy.app.extension import extension_of
@@ -8,6 +9,7 @@ from celery_tenancy.model.errors import FormatError
 from celery_tenancy.store import clock, reports
 from tests.conftest import TIERS
 from tests.harness.processes import PATIENCE, until
+from tests.harness.servers import RedisCluster
 
 from .conftest import finish
 from .dumps import CONFIG, LARGE, OLD, restore
@@ -36,6 +38,26 @@ def test_a_small_store_opens_whole(make_fleet):
     assert fleet.cli("tenancy", "finish-upgrade", "--yes").stdout == "The upgrade is finished.\n"
     assert fleet.redis.client.keys(f"{OLD}*") == [f"{OLD}meta".encode()]
     assert not tenancy.finish_upgrade()
+
+
+@pytest.mark.cluster
+def test_a_store_that_was_imported_into_a_cluster_opens_there(make_fleet, cleanup, tmp_path):
+    """The previous release refused a cluster, so its keys can get into one only as a copy."""
+    cluster = cleanup(RedisCluster(tmp_path, replicas=False))
+    with redis.RedisCluster.from_url(cluster.url) as client:
+        restore(client, "1-redis-backlog")
+    fleet = make_fleet(**CONFIG, tenancy_redis_url=cluster.url)
+    assert fleet.tenancy.tenant("acme").tier == "enterprise"
+    cluster.move_slot(OLD)
+    fleet.worker(size=1)
+    fleet.open("go-on")
+    assert fleet.wait("start", id="running")[0].checkpoint >= 2
+    assert fleet.tenancy.finish_upgrade()
+    assert [key for node in cluster.nodes for key in node.client.keys(f"{OLD}*")] == [f"{OLD}meta".encode()]
+    assert result_of(fleet, "large") == LARGE
+    fleet.tenancy.resume("pro-ordered")
+    assert [each.label for each in fleet.wait("start", 60, tenant="pro-ordered")] == list(range(60))
+    assert fleet.tenancy.status("too-much").reason == "rate-limit"
 
 
 def test_a_redis_backlog_opens_whole(make_fleet):

@@ -33,11 +33,10 @@ def hosts(events):
     return {each.host[:3] for each in events}
 
 
-@pytest.mark.parametrize("place", ["redis", "broker"])
-def test_a_deploy_under_load_loses_nothing_and_breaks_no_limit(both, place):
+def test_a_deploy_under_load_loses_nothing_and_breaks_no_limit(both, backlog):
     tiers = {**TIERS, "free": {"weight": 1, "concurrency": 2}}
     limits = {"limited": [{"limit": 3, "name": "cap"}], "limited_too": [{"rate": "25/h", "name": "budget"}]}
-    fleet, old = both(**BY_NAME, **limits, tenancy_tiers=tiers, tenancy_backlog=place, tenancy_max_countdown=1)
+    fleet, old = both(**BY_NAME, **limits, **{**backlog, "tenancy_max_countdown": 1}, tenancy_tiers=tiers)
     old("tenancy.pause('pro-paused')\nwork.apply_async(tenant='pro-paused')")
     sent = []
 
@@ -76,6 +75,29 @@ def test_a_deploy_under_load_loses_nothing_and_breaks_no_limit(both, place):
     assert not fleet.history("start", tenant="pro-paused")
     until(lambda: fleet.tenancy.tenant("free-1").waiting == 0, "no job to be left over")
     finish(fleet)
+
+
+def test_a_backlog_that_the_previous_release_left_is_run_once_by_this_one(both, backlog):
+    fleet, old = both(**BY_NAME, **backlog)
+    worker = old.worker()
+    old("tenancy.pause('pro-paused'), work.apply_async(['paused'], tenant='pro-paused', task_id='paused')")
+    assert old("work.delay('before').get(60)") == "before"
+    assert worker.stop() == 0
+    old("[work.apply_async([f'{t}{n}'], tenant=t, task_id=f'{t}{n}') for t in ('pro-', 'free-') for n in range(3)]")
+    old("work.apply_async(['later'], countdown=2), tenancy.cancel('free-1')")
+    chained = old("(add.s(1) | add.s(2)).delay().id")
+
+    fleet.worker()
+    assert fleet.app.AsyncResult(chained).get(PATIENCE) == 3
+    fleet.wait("end", 7, task="work")
+    until(lambda: fleet.app.AsyncResult("free-1").state == "REVOKED")
+    finish(fleet)
+    assert fleet.tenancy.status("paused").reason == "paused"
+    fleet.tenancy.resume("pro-paused")
+    fleet.wait("end", id="paused")
+    fleet.assert_tidy()
+    ran = ["before", "free-0", "free-2", "later", "paused", "pro-0", "pro-1", "pro-2"]
+    assert sorted(fleet.labels(task="work")) == ran
 
 
 def test_what_old_workers_run_counts_against_the_caps_until_it_ends(both):
