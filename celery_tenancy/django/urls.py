@@ -38,6 +38,8 @@ def _environ(request: Any, page: str) -> dict[str, Any]:
         **{name: value for name, value in request.META.items() if isinstance(value, str)},
         "SCRIPT_NAME": request.path.removesuffix(page).rstrip("/").encode().decode("latin-1"),
         "PATH_INFO": f"/{page}".encode().decode("latin-1"),
+        # Under ASGI, Django has decoded it.
+        "QUERY_STRING": request.GET.urlencode(),
         "HTTP_HOST": request.get_host(),
         "CONTENT_LENGTH": str(len(request.body)),
         "wsgi.input": io.BytesIO(request.body),

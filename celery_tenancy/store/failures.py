@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..model.history import FailedTask, FailureGroup
-from ..model.scopes import Scope
-from . import bodies
+from ..model.history import FailedTask
+from . import bodies, failure_index
 from .connection import ONCE_MORE, PAGE, Store, unpack
+from .failure_index import Filter
 from .listing import moment, reprs, sought
-
-
-class Filter(NamedTuple):
-    scope: Scope = Scope()
-    error: str | None = None
-    #: Times of failures, in microseconds by Redis's clock.
-    since: int | None = None
-    before: int | None = None
-    id: str | None = None
 
 
 class Kept(NamedTuple):
@@ -65,32 +57,13 @@ def scan(
     store: Store, wanted: Filter, *, details: bool, size: int = PAGE, oldest_first: bool = False
 ) -> Iterator[list[Kept]]:
     """Pages of the failures that there were when it began."""
-    since, before = wanted.since or False, wanted.before or False
-    while True:
-        request = (
-            wanted.scope.filters,
-            sought(wanted.error),
-            since,
-            before,
-            size,
-            sought(wanted.id),
-            details,
-            oldest_first,
-        )
+    jobs, page = failure_index.jobs(store, wanted, oldest_first), list[bytes]()
+    while page := [*page, *itertools.islice(jobs, size - len(page))]:
+        request = (page, wanted.scope.filters, sought(wanted.error), sought(wanted.id), details)
         summary, *messages = store.run("manage/failed", request)
-        rows, last, horizon = unpack(summary)
+        rows, seen = unpack(summary)
         yield [_kept(store, row, message, details) for row, message in zip(rows, messages, strict=True)]
-        if not last:
-            return
-        since, before = (last, before or horizon) if oldest_first else (since, last)
-
-
-def groups(store: Store, scope: Scope) -> list[FailureGroup]:
-    with store.client() as client:
-        rows = client.hgetall(f"{store.prefix}failed_groups" + (f":{scope.tenant}" if scope.tenant else ""))
-    found = [FailureGroup(*field.decode().rsplit("\0", 2), count=int(count)) for field, count in rows.items()]  # type: ignore[misc]
-    wanted = [each for each in found if scope.task in (None, each.task) and scope.queue in (None, each.queue)]
-    return sorted(wanted, key=lambda each: (-each.count, each.error, each.task, each.queue))
+        page = page[seen:]
 
 
 def take(store: Store, replays: Sequence[Replay]) -> list[Replay]:

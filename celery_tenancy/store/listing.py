@@ -7,7 +7,7 @@ import bisect
 import itertools
 import re
 from collections.abc import Sequence
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from ..model.errors import ConfigurationError
@@ -16,7 +16,7 @@ from ..model.reports import TaskState
 from ..model.scopes import Scope
 from ..model.text import brief
 from . import bodies, reports
-from .connection import Store, pack, unpack
+from .connection import PAGE, Store, pack, unpack
 from .messages import Envelope
 
 PARTS = ("running", "waiting", "scheduled")
@@ -33,7 +33,7 @@ _PLACE = re.compile(r"-?[0-9]{1,19}")
 
 
 def moment(microseconds: float) -> datetime:
-    return datetime.fromtimestamp(microseconds / 1e6, timezone.utc)
+    return datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(microseconds=microseconds)
 
 
 def sought(text: str | None) -> bytes | bool:
@@ -90,7 +90,26 @@ def _call(store: Store, *request: object) -> tuple[list[TaskInfo], Any]:
 
 
 def find(store: Store, task_id: str) -> list[TaskInfo]:
-    return _call(store, {}, False, False, 1, "id", sought(task_id) or "", False)[0]
+    """Every live task with this id, in the order sent."""
+    found: dict[datetime, TaskInfo] = {}
+    cursor = False
+    while True:
+        infos, cursor = _call(store, {}, False, False, PAGE, "id", sought(task_id) or "", cursor)
+        found |= {info.sent_at: info for info in infos}
+        if not cursor:
+            return [found[at] for at in sorted(found)]
+
+
+def count(store: Store, *, task: str, tenant: str | None, queue: str | None) -> int:
+    """One task's waiting and scheduled jobs. It reads no other task's lanes."""
+    reports.catch_up(store)
+    total = 0
+    for name, part in itertools.product([queue] if queue else reports.queue_names(store), ("waiting", "scheduled")):
+        last = None
+        while last is not False:
+            more, last = store.call("manage/count", (part, name, task, tenant or False, last or False))
+            total += more
+    return total
 
 
 def tasks(

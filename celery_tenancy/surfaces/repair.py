@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from datetime import date
 from typing import Any
 
@@ -12,16 +13,20 @@ from ..control.commands import Commands, Progress
 from ..control.replay import replay
 from ..model.errors import ConfigurationError, NotFound
 from ..model.history import FailedTask, FailureGroup, Page, TaskInfo
+from ..model.references import id_and_job
 from ..model.reports import TaskState
 from ..model.scopes import Scope
 from ..model.tenants import TenantId, tenant_id
 from ..model.text import Duration, brief, choose, point_in_time, whole_number
-from ..store import failures, listing, reports
-from ..store.failures import Filter, Kept, Replay
+from ..store import failure_index, failures, listing, reports
+from ..store.failure_index import Filter
+from ..store.failures import Kept, Replay
 from ..store.tiers import record_tiers
 from .operator import Operator
 
 LARGEST_PAGE, LONGEST_SEARCH = 1000, 1024
+#: The Unix time of 9999-01-01. A little later, ``datetime`` ends.
+LATEST_SINCE = 253_370_764_800
 NONE_KEPT = "This app is on the broker backlog, which keeps no failures."
 
 Since = Duration | str | date | None
@@ -67,12 +72,12 @@ class Repairs(Operator):
         return next(iter(self.tasks_with_id(task_id)), None)
 
     def tasks_with_id(self, task_id: Any) -> list[TaskInfo]:
-        """There can be several, as a sender may choose the id."""
+        """There can be several, as a sender may choose the id. They are in the order sent."""
         return listing.find(self._store, str(task_id))
 
     def _past_scope(self, tenant: TenantId | None, queue: str | None, task: Any) -> Scope:
         """A failure may have outlived its queue, or the code of its task."""
-        known = failures.groups(self._store, Scope()) if queue or task else []
+        known = failure_index.groups(self._store, Scope()) if queue or task else []
         name = getattr(task, "name", task)
         return Scope(
             None if tenant is None else tenant_id(tenant),
@@ -85,7 +90,10 @@ class Repairs(Operator):
     ) -> Filter:
         earliest = None
         if since is not None:
-            earliest = max(round(point_in_time("since", since, reports.now(self._store) / 1000) * 1e6), 1)
+            unix_time = point_in_time("since", since, reports.now(self._store) / 1000)
+            if unix_time >= LATEST_SINCE:
+                raise ConfigurationError(f"since must be before the year 9999, not {brief(since)}.")
+            earliest = max(round(unix_time * 1e6), 1)
         name = None if error is None else str(getattr(error, "__name__", error)).strip()
         if name == "":
             raise ConfigurationError("error must be the name of an exception's class, but it is empty.")
@@ -99,37 +107,55 @@ class Repairs(Operator):
         task: Any = None,
         error: str | None = None,
         since: Since = None,
+        task_id: Any = None,
         limit: int = 50,
         after: str | None = None,
     ) -> Page[FailedTask]:
         """Tasks that failed for good, the newest first. ``error`` is the name of the exception's class."""
-        if after is not None and not (str(after).isdecimal() and len(str(after)) < 18):
+        if after is not None and not re.fullmatch(r"[0-9]{1,16}", str(after)):
             raise ConfigurationError(f"after must be the `next` of an earlier page, not {brief(after)}.")
-        wanted, size = (
-            self._failures(tenant, queue, task, error, since)._replace(before=int(after or 0)),
-            _page_size(limit),
-        )
+        wanted, size = self._failures(tenant, queue, task, error, since), _page_size(limit)
+        wanted = wanted._replace(before=int(after or 0), id=None if task_id is None else str(task_id))
         pages = failures.scan(self._store, wanted, details=True, size=min(size + 1, 100))
         found = list(itertools.islice(itertools.chain.from_iterable(pages), size + 1))
         return Page((kept.info for kept in found[:size]), str(found[size - 1].at) if found[size:] else None)
 
-    def _kept(self, task_id: Any) -> list[Kept]:
-        def read() -> list[Kept]:
-            return next(failures.scan(self._store, Filter(id=str(task_id)), details=True)) if str(task_id) else []
+    def _kept(self, failure: Any, tenant: TenantId | None) -> list[Kept]:
+        """The one failure that is meant, if it is kept."""
+        task_id, job = id_and_job(failure)
+        wanted = Filter(self._filter(tenant, None, None), id=task_id, job=job)
 
-        found = read()
+        def matches(wanted: Filter, *, details: bool) -> Iterator[Kept]:
+            return itertools.chain.from_iterable(failures.scan(self._store, wanted, details=details))
+
+        candidates = matches(wanted, details=False)
+        latest = next(candidates, None)
+        if latest is None:
+            return []
+        for other in candidates if tenant is None else ():
+            if other.info.tenant != latest.info.tenant:
+                raise ConfigurationError(
+                    f"Tasks with the id {brief(task_id)} have failed for several tenants, such as"
+                    f" {brief(latest.info.tenant)} and {brief(other.info.tenant)}. Name the tenant, or one failure."
+                )
+        found = list(matches(wanted._replace(job=latest.job), details=True))
         # A large message is read after its record, and somebody may have taken both in between.
-        return read() if any(kept.info.can_replay and not kept.message for kept in found) else found
+        if any(kept.info.can_replay and not kept.message for kept in found):
+            return list(matches(wanted._replace(job=latest.job), details=True))
+        return found
 
-    def failure(self, task_id: Any) -> FailedTask | None:
-        """The task's latest failure, if that is still kept."""
-        return next((kept.info for kept in self._kept(task_id)), None)
+    def failure(self, task_id: Any, *, tenant: TenantId | None = None) -> FailedTask | None:
+        """The task's latest failure, if that is still kept.
+
+        If the id has failed for several tenants, name the ``tenant``. ``failed(task_id=...)`` lists them all.
+        """
+        return next((kept.info for kept in self._kept(task_id, tenant)), None)
 
     def failure_groups(
         self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None
     ) -> list[FailureGroup]:
         """How many failures are kept for each error, task and queue, the most first."""
-        return failures.groups(self._store, self._past_scope(tenant, queue, task))
+        return failure_index.groups(self._store, self._past_scope(tenant, queue, task))
 
     def _replay(self, page: Sequence[Kept]) -> list[str]:
         # Celery may not have heard of a death yet. Later, that would fail the links which the replay carries on.
@@ -144,22 +170,27 @@ class Repairs(Operator):
     def _discard(self, page: Sequence[Kept]) -> list[Replay]:
         return failures.take(self._store, [Replay(kept.job) for kept in page]) if page else []
 
-    def _take_one(self, action: str, task_id: Any, take: Callable[[Sequence[Kept]], Sequence[Any]]) -> Any:
-        found = self._kept(task_id)
+    def _take_one(
+        self, action: str, failure: Any, tenant: TenantId | None, take: Callable[[Sequence[Kept]], Sequence[Any]]
+    ) -> Any:
+        found = self._kept(failure, tenant)
         taken = take(found)
         if not taken:
             cause = NONE_KEPT if self._extension.backlog.in_broker else "It may have been replayed or discarded."
-            raise NotFound(f"No failure of task {brief(str(task_id))} is kept. {cause}")
-        self._log(action, found[0].info.tenant, id=task_id, task=found[0].info.task)
+            raise NotFound(f"No failure of task {brief(id_and_job(failure)[0])} is kept. {cause}")
+        self._log(action, found[0].info.tenant, id=found[0].info.id, task=found[0].info.task)
         return taken[0]
 
-    def replay(self, task_id: Any) -> Any:
-        """Sends a failed task again, as a new task that resumes from its checkpoint. Returns its ``AsyncResult``."""
-        return self.app.AsyncResult(self._take_one("replay", task_id, self._replay))
+    def replay(self, task_id: Any, *, tenant: TenantId | None = None) -> Any:
+        """Sends a failed task again, as a new task that resumes from its checkpoint. Returns its ``AsyncResult``.
 
-    def discard(self, task_id: Any) -> None:
-        """Drops a failure. If it holds its key, the next task of that key can start."""
-        self._take_one("discard", task_id, self._discard)
+        An id stands for the failure that ``failure`` returns. Pass a ``FailedTask`` instead to mean just that one.
+        """
+        return self.app.AsyncResult(self._take_one("replay", task_id, tenant, self._replay))
+
+    def discard(self, task_id: Any, *, tenant: TenantId | None = None) -> None:
+        """Drops a failure, named as for ``replay``. If it holds its key, the next task of that key can start."""
+        self._take_one("discard", task_id, tenant, self._discard)
 
     def _take_all(self, action: str, wanted: Filter, dry_run: bool, progress: Progress | None) -> int:
         if not (wanted.scope.filters or wanted.error or wanted.since):

@@ -18,7 +18,7 @@ from ..model.settings import OVERRIDABLE, parse_fields
 from ..model.tenants import TenantId, tenant_id
 from ..model.text import Duration, choose, counted, seconds, shorten, whole_number
 from ..slots.processor import processors_of, tick_interval
-from ..store import controls, history, removal, reports
+from ..store import controls, history, listing, removal, reports
 from ..store.policy import declared_limits
 from ..store.tiers import record_tiers
 from ..tasks.base import own_tasks
@@ -201,7 +201,9 @@ class Tenancy(Repairs, Accounts, Pressure, SlotControls):
         return Commands(self.app).evict(scope, "cancel", progress)
 
     def _count_waiting(self, scope: Scope) -> int:
-        if scope.task or (scope.tenant and scope.queue):
+        if scope.task:
+            return listing.count(self._store, task=scope.task, tenant=scope.tenant, queue=scope.queue)
+        if scope.tenant and scope.queue:
             return removal.evict(self._store, scope, "count")[0]
         counts = reports.tenants(self._store, [scope.tenant])[0] if scope.tenant else self.queue(str(scope.queue))
         return counts.waiting + counts.scheduled

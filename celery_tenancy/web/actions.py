@@ -40,7 +40,7 @@ def _job(name: str) -> Job:
 @actions.get("/confirm/<name>")
 def confirm(name: str) -> str:
     job = _job(name)
-    target = f"{url_for('.act', name=name)}?{request.query_string.decode(errors='replace')}"
+    target = f"{url_for('.act', name=name)}?{request.query_string.decode()}"
     return render_template("confirm.html", job=job, count=job.count(), target=target)
 
 

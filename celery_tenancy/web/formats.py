@@ -8,6 +8,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from ..model.references import reference
 from ..model.text import counted, printable, span
 
 REASONS = {
@@ -52,5 +53,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "duration": duration,
     "moment": moment,
     "percent": lambda part: f"{part:.0%}",
+    "reference": reference,
     "reason": lambda reason: REASONS.get(reason, reason),
 }

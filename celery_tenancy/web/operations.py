@@ -103,7 +103,7 @@ def _selected(applies: Callable[[str], object], change: Callable[[str], bool], *
             progress(1)
         return changed
 
-    reach = f"with the id {ids[0]!r}" if len(ids) == 1 else f"of the {len(ids)} that you selected"
+    reach = f"named {ids[0]!r}" if len(ids) == 1 else f"of the {len(ids)} that you selected"
     return Job(verb, past, noun, reach, warning, lambda: sum(bool(applies(each)) for each in ids), run)
 
 
@@ -165,13 +165,14 @@ def _finish_upgrade(who: Visitor) -> Job:
 REPLAY = ("Replay", "Replayed", "failed task", REPLAYED)
 DISCARD = ("Discard", "Discarded", "failed task", DISCARDED)
 CANCEL = ("Cancel", "Cancelled", "task", ABORTED)
+CANCEL_BY_ID = ("Cancel", "Cancelled", "task", f"Any other task with the same id is cancelled too. {ABORTED}")
 
 JOBS: dict[str, Callable[[Visitor], Job]] = {
     "clear": lambda who: _filtered(who, Tenancy.clear, SCOPE, "Cancel", "Cancelled", "waiting task", CANCELLED),
     "cancel-all": lambda who: _filtered(who, Tenancy.cancel_all, SCOPE, *CANCEL),
     "replay-all": lambda who: _filtered(who, Tenancy.replay_all, FAILURE_FILTERS, *REPLAY),
     "discard-all": lambda who: _filtered(who, Tenancy.discard_all, FAILURE_FILTERS, *DISCARD),
-    "cancel": lambda who: _selected(who.can_cancel, who.cancel, *CANCEL),
+    "cancel": lambda who: _selected(who.can_cancel, who.cancel, *CANCEL_BY_ID),
     "replay": _replay,
     "discard": lambda who: _selected(who.failure, lambda each: who.take_failure(Tenancy.discard, each), *DISCARD),
     "clean": _clean,

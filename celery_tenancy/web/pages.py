@@ -10,7 +10,7 @@ from typing import Any
 from flask import Blueprint, redirect, render_template, request, url_for
 from werkzeug.exceptions import NotFound
 
-from ..model.history import Page, Usage
+from ..model.history import FailedTask, Page, Usage
 from ..model.settings import OVERRIDABLE
 from ..model.text import choose, whole_number
 from .charts import PERIODS, Activity
@@ -109,12 +109,23 @@ def tasks() -> str:
 
 @pages.get("/task")
 def task() -> str:
-    who, task_id = visitor(), needed("id")
-    live, failure = who.task(task_id), who.failure(task_id)
-    status = live or who.status(task_id)
+    """Senders may choose ids, so a ``tenant`` or the reference of a ``failure`` says which of several is meant."""
+    who, task_id, tenant = visitor(), needed("id"), given("tenant").get("tenant")
+    if chosen := request.args.get("failure"):
+        live, status, failure, failures = None, None, who.failure(chosen), Page[FailedTask]()
+    else:
+        failures = who.failed(tenant=tenant, task_id=task_id, limit=FEW)
+        live = next((each for each in who.tasks_with_id(task_id) if tenant in (None, each.tenant)), None)
+        status = live or who.status(task_id)
+        if status and tenant not in (None, status.tenant):
+            status = None
+        failure = next((each for each in failures if not status or each.tenant == status.tenant), None)
     if not (status or failure):
         raise NotFound(NO_SUCH_TASK)
-    return _show("task", task=status or failure, status=status, live=live, failure=failure, now=who.now())
+    others = Page((each for each in failures if each != failure), failures.next)
+    return _show(
+        "task", task=status or failure, status=status, live=live, failure=failure, others=others, now=who.now()
+    )
 
 
 @pages.get("/failures")
@@ -136,8 +147,8 @@ def queues() -> str:
 
 @pages.get("/limits")
 def limits() -> str:
-    fleet = visitor().fleet
-    return _show("limits", limits=fleet.limits(), levels=fleet.levels(), tiers=fleet.tiers())
+    who = visitor()
+    return _show("limits", limits=who.limits(), levels=who.fleet.levels(), tiers=who.fleet.tiers())
 
 
 @pages.get("/slots")
@@ -148,4 +159,4 @@ def slots() -> str:
 @pages.get("/log")
 def log() -> str:
     filters = given("tenant")
-    return _show("log", actions=visitor().fleet.actions(LOGGED, **filters), filters=filters, most=LOGGED)
+    return _show("log", actions=visitor().actions(LOGGED, filters.get("tenant")), filters=filters, most=LOGGED)

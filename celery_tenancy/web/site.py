@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import string
 from collections.abc import Iterable
 from functools import cache, cached_property
 from typing import Any
+from urllib.parse import quote
 
 from a2wsgi import WSGIMiddleware
 from flask import Flask, Response, g, render_template, request
@@ -47,7 +49,10 @@ class Dashboard:
 
     def __call__(self, environ: Any, start_response: Any) -> Iterable[bytes]:
         # A mount's own address, without the last slash, is the overview too.
-        return self.flask({**environ, "PATH_INFO": environ.get("PATH_INFO") or "/"}, start_response)
+        path = environ.get("PATH_INFO") or "/"
+        # Werkzeug raises on a raw byte that is not UTF-8, but reads it once it is quoted.
+        query = quote(environ.get("QUERY_STRING", ""), string.punctuation, "latin-1")
+        return self.flask({**environ, "PATH_INFO": path, "QUERY_STRING": query}, start_response)
 
     @cached_property
     def asgi(self) -> Any:

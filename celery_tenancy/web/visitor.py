@@ -11,18 +11,20 @@ from flask import g
 from werkzeug import exceptions as http
 
 from ..model.errors import NotFound
-from ..model.history import FailedTask, FailureGroup, Page, TaskInfo, Usage
+from ..model.history import Action, FailedTask, FailureGroup, Page, TaskInfo, Usage
 from ..model.pressure import LimitLevel
-from ..model.reports import Finding, SlotInfo, TaskStatus, TenantInfo
+from ..model.reports import Finding, LimitInfo, SlotInfo, TaskStatus, TenantInfo
 from ..model.tenants import tenant_id
 from ..surfaces.tenancy import Tenancy
 from .access import ALL_TENANTS, Access
 
 T = TypeVar("T")
 Record = TypeVar("Record", TaskInfo, TaskStatus, FailedTask)
+Private = TypeVar("Private", TaskInfo, TaskStatus, FailedTask, LimitInfo, LimitLevel)
 
-#: A limit's group is made from arguments.
-PRIVATE_FIELDS = ("argsrepr", "kwargsrepr", "group", "error_text", "traceback")
+PRIVATE_FIELDS = ("argsrepr", "kwargsrepr", "error_text", "traceback")
+#: In the place of a limit's group, which is made from arguments.
+HIDDEN = "hidden"
 NO_SUCH_TASK = "No such task is known. It may have ended a while ago, or have been replayed or discarded."
 
 
@@ -58,8 +60,10 @@ class Visitor:
             # The error would tell which queues and tasks exist, and those may be named for other tenants.
             return nothing
 
-    def _redacted(self, record: Record) -> Record:
+    def _redacted(self, record: Private) -> Private:
         hidden: dict[str, Any] = {name: None for name in PRIVATE_FIELDS if hasattr(record, name)}
+        if getattr(record, "group", None):
+            hidden["group"] = HIDDEN
         return record if self.access.arguments else replace(record, **hidden)
 
     def _if_visible(self, record: Record | None) -> Record | None:
@@ -75,11 +79,23 @@ class Visitor:
 
     def levels(self, tenant: str) -> list[LimitLevel]:
         """How full a shared limit is would tell what other tenants do."""
-        levels = [each for each in self._tenancy.levels(self.pin(tenant)) if each.own or self.is_operator]
-        return levels if self.access.arguments else [replace(each, group=None) for each in levels]
+        return [self._redacted(each) for each in self._tenancy.levels(self.pin(tenant)) if each.own or self.is_operator]
 
     def usage(self, tenant: str) -> list[Usage]:
         return self._tenancy.usage(self.pin(tenant))
+
+    # What names the groups of limits
+
+    def limits(self) -> list[LimitInfo]:
+        return [self._redacted(each) for each in self.fleet.limits()]
+
+    def actions(self, limit: int, tenant: str | None) -> list[Action]:
+        return [
+            replace(each, details={**each.details, "group": HIDDEN})
+            if "group" in each.details and not self.access.arguments
+            else each
+            for each in self.fleet.actions(limit, tenant=tenant)
+        ]
 
     # Tasks and failures
 
@@ -94,14 +110,14 @@ class Visitor:
     def failure_groups(self, **filters: Any) -> list[FailureGroup]:
         return self.within(Tenancy.failure_groups, list[FailureGroup](), **filters)
 
-    def task(self, task_id: str) -> TaskInfo | None:
-        return next(filter(None, map(self._if_visible, self._tenancy.tasks_with_id(task_id))), None)
+    def tasks_with_id(self, task_id: str) -> list[TaskInfo]:
+        return list(filter(None, map(self._if_visible, self._tenancy.tasks_with_id(task_id))))
 
     def status(self, task_id: str) -> TaskStatus | None:
         return self._if_visible(self._tenancy.status(task_id))
 
     def failure(self, task_id: str) -> FailedTask | None:
-        return self._if_visible(self._tenancy.failure(task_id))
+        return self._if_visible(self._tenancy.failure(task_id, tenant=self.own_tenant))
 
     def can_cancel(self, task_id: str) -> bool:
         """Senders may choose ids, and a cancel reaches every task that has the id."""
@@ -111,12 +127,10 @@ class Visitor:
     def cancel(self, task_id: str) -> bool:
         return self.can_cancel(task_id) and self._tenancy.cancel(task_id)
 
-    def take_failure(self, method: Callable[[Tenancy, str], object], task_id: str) -> bool:
+    def take_failure(self, method: Callable[..., object], task_id: str) -> bool:
         """Replays or discards it. Returns False if it is gone, as when somebody else was quicker."""
-        if not self.failure(task_id):
-            return False
         try:
-            method(self._tenancy, task_id)
+            method(self._tenancy, task_id, tenant=self.own_tenant)
         except NotFound:
             return False
         return True

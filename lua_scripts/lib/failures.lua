@@ -1,15 +1,16 @@
 -- Final failures, kept with their messages and checkpoints for a time, and within a budget of bytes.
 -- Past the budget, the tenant that holds the most loses its oldest. One that holds its key is never dropped.
 --
--- In `work`: 'e<job>' is the record, 'b<job>' its traceback, and 'E<task id>' that id's latest failure.
--- `failed` orders all of them, `droppable` those that may be dropped, and `failed_groups` counts them by error, task
--- and queue. Each of the three also exists for each tenant. `failed_bytes` has each tenant's droppable bytes.
+-- In `work`: 'e<job>' is the record, and 'b<job>' its traceback. `failed` orders all failures by time, `droppable`
+-- those that may be dropped, and `failed_groups` sorts them by error, task, queue and time. Each of the three also
+-- exists for each tenant. `failed_ids` sorts them by a digest of the task's id, and then by time. In those two, a
+-- member ends with the time and the job's number. `failed_bytes` has each tenant's droppable bytes.
 local records, store, rules = require('lib.records'), require('lib.store'), require('lib.rules')
 local lanes, jobs = require('lib.lanes'), require('lib.jobs')
 
 local call, prefix, work, meta = redis.call, records.prefix, records.work, records.meta
 -- About what the fields and the indexes take in Redis.
-local OVERHEAD, MOST_DROPS = 700, 8
+local OVERHEAD, MOST_DROPS = 1100, 8
 local failures = {}
 
 function failures.find(number)
@@ -17,22 +18,26 @@ function failures.find(number)
   return packed and cmsgpack.unpack(packed) or nil
 end
 
+function failures.holds_key(failure)
+  return failure.key and failure.key.held or false
+end
+
 local function index(number, failure, change)
-  local lane = failure.lane
-  local group = failure.error .. '\0' .. lane.task .. '\0' .. lane.queue
-  local is_held = failure.key and failure.key.held
-  for _, suffix in ipairs({ '', ':' .. lane.tenant }) do
-    for _, name in ipairs({ 'failed', not is_held and 'droppable' or nil }) do
-      local key = prefix .. name .. suffix
-      if change > 0 then
-        call('ZADD', key, string.format('%d', failure.at), number)
-      else
-        call('ZREM', key, number)
-      end
+  local function update(name, score, member)
+    if change > 0 then
+      call('ZADD', prefix .. name, score, member)
+    else
+      call('ZREM', prefix .. name, member)
     end
-    local groups = prefix .. 'failed_groups' .. suffix
-    if call('HINCRBY', groups, group, change) == 0 then call('HDEL', groups, group) end
   end
+  local lane, at, is_held = failure.lane, string.format('%016d', failure.at), failures.holds_key(failure)
+  local in_group = table.concat({ failure.error, lane.task, lane.queue, at .. number }, '\0')
+  for _, suffix in ipairs({ '', ':' .. lane.tenant }) do
+    update('failed' .. suffix, at, number)
+    if not is_held then update('droppable' .. suffix, at, number) end
+    update('failed_groups' .. suffix, '0', in_group)
+  end
+  update('failed_ids', '0', redis.sha1hex(failure.id):sub(1, 12) .. at .. number)
   if not is_held and tonumber(call('ZINCRBY', prefix .. 'failed_bytes', change * failure.bytes, lane.tenant)) <= 0 then
     call('ZREM', prefix .. 'failed_bytes', lane.tenant)
   end
@@ -46,7 +51,6 @@ function failures.drop(number)
   index(number, failure, -1)
   records.write(work, 'e' .. number, false)
   records.write(work, 'b' .. number, false)
-  if records.read(work, 'E' .. failure.id) == number then records.write(work, 'E' .. failure.id, false) end
   if failure.checkpoint then call('UNLINK', jobs.checkpoint_key(number)) end
   local ending = jobs.find(number)
   if ending then
@@ -54,8 +58,7 @@ function failures.drop(number)
   else
     jobs.erase_message(number, failure.body)
   end
-  if failure.key and failure.key.held then require('lib.keys').leave(number, { id = failure.key.id }) end
-  return failure
+  if failures.holds_key(failure) then require('lib.keys').leave(number, { id = failure.key.id }) end
 end
 
 local function budget()
@@ -107,7 +110,6 @@ function failures.keep(number, job, lane, error, keeps_message)
     if error.traceback then records.write(work, 'b' .. number, error.traceback) end
   end
   records.write(work, 'e' .. number, cmsgpack.pack(failure))
-  records.write(work, 'E' .. job.id, number)
   index(number, failure, 1)
   added = added + 1
 end

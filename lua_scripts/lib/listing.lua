@@ -8,6 +8,12 @@ local function first_between(key, low, high)
   return call('ZRANGE', key, low, high, 'BYLEX', 'LIMIT', '0', '1')[1]
 end
 
+-- The lane that a member of a catalogue stands for.
+function listing.lane_of(member, queue, task)
+  local id = member:sub(#lanes.catalogue_prefix(queue, task) + TENANT_DIGITS + 1)
+  return lanes.find(id:sub(1, lanes.DIGEST) .. queue .. id:sub(lanes.DIGEST + 1))
+end
+
 -- The catalogue's next member in the queue, from `low` on, that may be the scope's. `step()` says whether to go on.
 -- Returns false and where it stopped if it had to stop.
 function listing.next_lane(key, queue, scope, low, step)
@@ -21,10 +27,7 @@ function listing.next_lane(key, queue, scope, low, step)
     local start = lanes.catalogue_prefix(queue, task, scope.tenant)
     local is_inside = low:sub(2, #start + 1) == start
     local member = first_between(key, is_inside and low or '[' .. start, '(' .. start .. '\255')
-    if member then
-      local id = member:sub(#lanes.catalogue_prefix(queue, task) + TENANT_DIGITS + 1)
-      return member, lanes.find(id:sub(1, lanes.DIGEST) .. queue .. id:sub(lanes.DIGEST + 1))
-    end
+    if member then return member, listing.lane_of(member, queue, task) end
     if scope.task then return end
     low = '[' .. queue .. '\0' .. task .. '\1'
   end
@@ -47,7 +50,7 @@ end
 
 -- Up to `most` numbers of the lane's scheduled jobs, or of its others, that follow the job at `place`.
 function listing.jobs(lane, scheduled, place, number, most)
-  local key, found = lanes.key(lane), {}
+  local key, found, fields = lanes.key(lane), {}, {}
   local from, first_blocked = place and rank_after(key, place, number) or 0, lane.waiting + lane.scheduled
   local spans = scheduled and { { lane.waiting, first_blocked } }
     or { { 0, lane.waiting }, { first_blocked, first_blocked + lane.blocked } }
@@ -56,10 +59,11 @@ function listing.jobs(lane, scheduled, place, number, most)
     local stop = math.min(span[2], start + most - #found)
     if stop > start then
       for _, each in ipairs(call('ZRANGE', key, start, stop - 1)) do
-        found[#found + 1] = each
+        found[#found + 1], fields[#found + 1] = each, 'j' .. each
       end
     end
   end
+  if fields[2] then records.prefetch(records.work, fields) end
   return found
 end
 

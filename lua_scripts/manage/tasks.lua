@@ -5,9 +5,9 @@
 --   text    only jobs whose id has it, or with `in messages` their message
 --   part    'running', for which `source` has job numbers; or 'waiting' or 'scheduled', for which it has queues;
 --           or 'id', for which it is a task id
---   cursor  { queue, bound in the catalogue, and inside a lane the last job's place and number }
+--   cursor  { queue, bound in the catalogue, and inside a lane the last job's place and number }; for 'id', a scan's
 -- Returns { rows, cursor }, then each row's message. The cursor is false once the source is done with.
-local covers = require('lib.scopes')
+local records, covers = require('lib.records'), require('lib.scopes')
 local lanes, jobs, reasons, listing =
   require('lib.lanes'), require('lib.jobs'), require('lib.reasons'), require('lib.listing')
 
@@ -20,7 +20,11 @@ local function step()
   return steps <= MOST_STEPS and #rows < limit and bytes < MOST_BYTES
 end
 
+local only_retries = state == 'SCHEDULED_FOR_RETRY'
+
 local function consider(number, job, lane)
+  -- Before `reasons`, which looks at all of the job's gates.
+  if only_retries and not job.extra.retry then return end
   local message = text and in_messages and jobs.message(number)
   bytes = bytes + #(message or '')
   local may_have_text = message and (job.extra.body or message:find(text, 1, true))
@@ -45,7 +49,7 @@ local function walk(queue, low, place, number)
     if low ~= '[' .. member then
       place, number = nil, nil
     end
-    local most = math.max(text and MOST_STEPS - steps or limit - #rows, 1)
+    local most = math.max((text or only_retries) and MOST_STEPS - steps or limit - #rows, 1)
     local page = covers(scope, lane) and listing.jobs(lane, part == 'scheduled', place, number, most) or {}
     low = '[' .. member
     for _, each in ipairs(page) do
@@ -63,9 +67,13 @@ end
 
 local following = false
 if part == 'id' then
-  for _, number in ipairs(jobs.with_id(source)) do
+  local next_cursor, numbers =
+    unpack(redis.call('SSCAN', records.prefix .. 'live:id:' .. source, cursor or '0', 'COUNT', limit))
+  numbers[#numbers + 1] = not cursor and records.read(records.work, 'i' .. source) or nil
+  for _, number in ipairs(numbers) do
     consider(number, jobs.find(number), lanes.find(jobs.find(number).lane))
   end
+  following = next_cursor ~= '0' and next_cursor
 elseif part == 'running' then
   for _, number in ipairs(source) do
     if not step() then break end

@@ -136,5 +136,5 @@ def test_a_traceback_is_printed_line_for_line(shop, monkeypatch, capsys):
     sent = deliver.delay("acme", "word " * 40)
     fleet.run(throw=False)
     monkeypatch.setenv("COLUMNS", "60")
-    reporting.show("failure", failure := fleet.tenancy.failure(sent.id))
+    reporting.show("tracebacks", [failure := fleet.tenancy.failure(sent.id)])
     assert {f"  {line}" for line in failure.traceback.splitlines()} <= set(capsys.readouterr().out.splitlines())

@@ -8,7 +8,7 @@ LASTING = re.compile(
     r"meta|work|counters|queues|groups|policies|policy:.*|leases|workers|limiters|idle:.*|slots:.*|controls"
     r"|finished|lapses|lingering|busiest|usage_names|timings|actions"
 )
-OF_FAILURES = re.compile(r"(failed|droppable|failed_groups|failed_bytes|body)(:.*)?", re.DOTALL)
+OF_FAILURES = re.compile(r"(failed|droppable|failed_groups|failed_ids|failed_bytes|body)(:.*)?", re.DOTALL)
 # In `meta`: the clock and the fleet. Each other field must be in the index of what lapses.
 LASTING_FIELD = re.compile(
     rb"maxmemory|failed_bytes|format|store|offset|stopped_at|retention|renewed|steady|version|applied|applying|changed_at|tier_round|[qrpw].*",
@@ -29,7 +29,7 @@ def _stray_fields(client, prefix):
     failed = set(client.zrange(prefix + "failed", 0, -1))
     for field in client.hkeys(prefix + "work"):
         kind, name = field[:1], field[1:]
-        if (kind in b"ebm" and name in failed) or (kind == b"E" and failed):
+        if kind in b"ebm" and name in failed:
             continue
         if not {b"d": has_finished, b"t": name in kept, b"f": name.partition(b"\0")[2] in kept}.get(kind):
             strays.append(b"work " + field)

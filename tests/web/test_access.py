@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 from werkzeug.test import Client
 
-from celery_tenancy import ConfigurationError
+from celery_tenancy import ConfigurationError, RateLimit
+from celery_tenancy.model.text import shorten
 from celery_tenancy.web import Access, dashboard
 from celery_tenancy.web.operations import JOBS, SWITCHES
+from tests.features.conftest import make_shop, shop  # noqa: F401
 
 from .conftest import CUSTOMER, HOSTILE, OPERATOR, SAME_SITE, fail_a_slot, pages_of, text_of
 
@@ -107,6 +109,22 @@ def test_arguments_and_error_texts_are_hidden_unless_allowed(world, access):
     assert first in shown.get("/tasks?q=secret-0").text
     assert first not in hidden.get("/tasks?q=secret-0").text
     assert first in hidden.get(f"/tasks?q={first[:13]}").text
+
+
+def test_a_limits_group_is_hidden_with_the_arguments(shop):  # noqa: F811
+    ask = shop.task(name="ask", limits=[RateLimit("1/h", name="vendor", by="key")])(lambda account, key: None)
+    fleet, key = shop.open(), "zqzq-the-key-of-a-customer"
+    fleet.tenancy.set_limit("vendor", "1/d", group=key)
+    held = [ask.delay("acme", key) for _ in range(2)][1]
+    fleet.run()
+    start, digest = shorten(key).split("…")
+    for page in ("/limits", "/log", "/tenant?id=acme", "/tasks", f"/task?id={held.id}"):
+        for arguments in (True, False):
+            site = dashboard(shop.app, authorize=lambda _, shows=arguments: replace(OPERATOR, arguments=shows))
+            text = Client(site).get(page).text
+            assert (f"{start}…" in text, f"…{digest}" in text) == (arguments, arguments), page
+            # Nor may it pass for a limit that has no group.
+            assert "shared" not in text and text.count("<td>all</td>") <= 1, page
 
 
 def test_paging_does_not_tell_whether_hidden_arguments_match(world):

@@ -47,6 +47,40 @@ def test_bad_input_is_explained(world):
         assert (answer.status_code, phrase in text_of(answer)) == (status, True), page
 
 
+@pytest.mark.parametrize("since", ["9999-12-31T23:59-12:00", "9999-12-31T23:59:59.999999", "10000-01-01"])
+def test_a_time_at_the_end_of_the_calendar_is_refused(world, since):
+    for page in ("/failures", "/confirm/replay-all", "/confirm/discard-all"):
+        answer = world.client().get(page, query_string={"since": since})
+        assert (answer.status_code, "since must be" in answer.text) == (400, True), page
+
+
+@pytest.mark.parametrize("access", [OPERATOR, CUSTOMER], ids=["operator", "tenant"])
+def test_no_value_in_an_address_breaks_a_page(world, access):
+    """The values are raw bytes, as a server passes them on."""
+    client = world.client(access)
+    fields = {
+        "/": "period done back",
+        "/tenants": "q after",
+        "/tenant": "id",
+        "/tasks": "tenant queue task state q after",
+        "/task": "id tenant failure",
+        "/failures": "tenant queue task error since after",
+        "/log": "tenant",
+        "/confirm/clear": "task back",
+        "/confirm/replay": "id",
+        "/confirm/cancel": "id",
+        "/confirm/replay-all": "error since",
+        "/confirm/clean": "retention keep",
+        "/confirm/reset-slots": "name",
+    }
+    for page, names in fields.items():
+        for name in names.split():
+            for value in ("\xff", "\xed\xa0\x80", "%00", "9" * 17, "1e999", "0001-01-01T00:00%2B23:00"):
+                answer = client.get(page, environ_overrides={"QUERY_STRING": f"{name}={value}"})
+                assert answer.status_code < 500, (page, name, value)
+    assert client.get("/", environ_overrides={"PATH_INFO": "/\xff", "QUERY_STRING": "\xff"}).status_code == 404
+
+
 def test_progress_arrives_while_an_action_runs_and_leaving_does_not_stop_it(world, monkeypatch):
     clear, gate, ended = Tenancy.clear, threading.Event(), threading.Event()
 

@@ -11,7 +11,7 @@ import click
 
 from ...app.extension import extension_of
 from ...model.errors import NotFound
-from ...model.history import Page, Usage
+from ...model.history import FailedTask, Page, Usage
 from ...model.text import counted, printable
 from ..repair import NONE_KEPT
 from ..tenancy import Tenancy
@@ -73,19 +73,26 @@ def tasks(as_json: bool, limit: int, after: str | None, **filters: Any) -> None:
     _show_page("tasks", page, as_json)
 
 
+def _show_failures_of(api: Tenancy, task_id: str, as_json: bool, filters: dict[str, Any]) -> None:
+    page = Page[FailedTask]() if as_json else api.failed(task_id=task_id, **filters)
+    if page:
+        _show_page("tracebacks", page, as_json)
+    elif failure := api.failure(task_id, tenant=filters["tenant"]):
+        answer(True, failure) if as_json else show("tracebacks", [failure])
+    else:
+        raise NotFound(f"No failure of task {task_id!r} is kept.")
+
+
 @tenancy.command()
 @_failure_options
 @click.option("--by-error", is_flag=True, help="Count them by error, task and queue.")
 @_page_options
 @json_option
 def failed(task_id: str | None, by_error: bool, as_json: bool, **filters: Any) -> None:
-    """List the tasks that failed for good, or show one with its traceback."""
+    """List the tasks that failed for good, or show those with one id, with their tracebacks."""
     api = _open_failures()
     if task_id is not None:
-        failure = api.failure(task_id.strip())
-        if failure is None:
-            raise NotFound(f"No failure of task {task_id!r} is kept.")
-        answer(True, failure) if as_json else show("failure", failure)
+        _show_failures_of(api, task_id.strip(), as_json, filters)
     elif by_error:
         if filters["since"]:
             raise Failure("--by-error counts all that are kept, so it cannot go with --since.", BAD_INPUT)
@@ -97,8 +104,11 @@ def failed(task_id: str | None, by_error: bool, as_json: bool, **filters: Any) -
 
 
 def _is_single(task_id: str | None, filters: dict[str, Any], dry_run: bool) -> bool:
-    if (task_id is None) == all(value is None for value in filters.values()) or (task_id and dry_run):
+    given = {name for name, value in filters.items() if value is not None}
+    if task_id is None and not given:
         raise Failure("Name a task's id, or any of --tenant, --queue, --task, --error and --since.", BAD_INPUT)
+    if task_id is not None and (given - {"tenant"} or dry_run):
+        raise Failure("A task's id can go with --tenant, but with no other filter, and not with --dry-run.", BAD_INPUT)
     return task_id is not None
 
 
@@ -121,7 +131,7 @@ def _take_all(
 def replay(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
     """Send one failed task again, or all that match."""
     if _is_single(task_id, filters, dry_run):
-        new_id = open_tenancy().replay(str(task_id).strip()).id
+        new_id = open_tenancy().replay(str(task_id).strip(), tenant=filters["tenant"]).id
         answer(as_json, new_id, f"Replayed as task {new_id}.")
     else:
         _take_all(_open_failures().replay_all, "Replay", filters, dry_run, yes, as_json)
@@ -135,7 +145,7 @@ def replay(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filte
 def discard(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
     """Drop one failure, or all that match."""
     if _is_single(task_id, filters, dry_run):
-        open_tenancy().discard(str(task_id).strip())
+        open_tenancy().discard(str(task_id).strip(), tenant=filters["tenant"])
         answer(as_json, None, f"Discarded the failure of task {task_id}.")
     else:
         _take_all(_open_failures().discard_all, "Discard", filters, dry_run, yes, as_json)

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...model.history import Action, FailedTask, FailureGroup, TaskInfo, Usage
+from ...model.references import reference
 from ...model.reports import Finding, LimitInfo, QueueInfo, SlotInfo, TenantInfo
 from ...model.text import printable, span
 
@@ -162,8 +163,11 @@ def failures(infos: Sequence[FailedTask], _console: Console) -> RenderableType:
     return _entries([[line[:200] for line in _failure_lines(info)] for info in infos], "No failure matches.")
 
 
-def failure(info: FailedTask, _console: Console) -> RenderableType:
-    return _entries([[*_failure_lines(info), *(info.traceback or "").splitlines()]], "")
+def tracebacks(infos: Sequence[FailedTask], _console: Console) -> RenderableType:
+    entries = [
+        [*_failure_lines(info), f"reference {reference(info)}", *(info.traceback or "").splitlines()] for info in infos
+    ]
+    return _entries(entries, "")
 
 
 def failure_groups(groups: Sequence[FailureGroup], console: Console) -> RenderableType:
