@@ -182,7 +182,7 @@ def tenants(store: Store, ids: Sequence[str]) -> list[TenantInfo]:
     return infos
 
 
-def busiest_tenants(store: Store, limit: int | None, offset: int) -> list[str]:
+def _busiest_ids(store: Store, limit: int | None, offset: int) -> list[str]:
     """Roughly in order. Tenants that are paused or draining, but have no work, come last."""
     with store.client() as client:
         if limit is None:
@@ -196,6 +196,12 @@ def busiest_tenants(store: Store, limit: int | None, offset: int) -> list[str]:
         idle = [tenant for tenant, score in zip(marked, scores, strict=True) if score is None]
         skipped = 0 if limit is None else max(offset - client.zcard(f"{store.prefix}busiest"), 0)
     return list(dict.fromkeys(listed + idle[skipped:]))[:limit]
+
+
+def busiest_tenants(store: Store, limit: int | None, offset: int) -> list[TenantInfo]:
+    infos = tenants(store, _busiest_ids(store, limit, offset))
+    infos.sort(key=lambda info: (-info.waiting - info.scheduled - info.running, info.id))
+    return infos[offset:] if limit is None else infos
 
 
 def status(store: Store, task_id: str) -> TaskStatus | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import getpass
 import os
+import re
 import socket
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,18 @@ from ..store import history, reports
 from ..store.connection import Store
 from ..tasks.base import own_tasks
 
-LONGEST_LOGGED = 300
+LONGEST_LOGGED, LARGEST_PAGE = 300, 1000
+
+
+def page_size(limit: int) -> int:
+    if (size := whole_number("limit", limit)) > LARGEST_PAGE:
+        raise ConfigurationError(f"limit is {size}; one call returns at most {LARGEST_PAGE}.")
+    return size
+
+
+def without_passwords(error: object) -> str:
+    """An error's text, which may quote a URL."""
+    return re.sub(r"://[^/\s]*@", "://***@", str(error))
 
 
 def local_user() -> str:

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from ..model.errors import ConfigurationError
 from ..model.history import Page
 from ..model.pressure import LimitLevel, TenantShare, shares_of
 from ..model.reports import TenantInfo
 from ..model.settings import Tier
 from ..model.tenants import TenantId, tenant_id
-from ..model.text import whole_number
 from ..store import pressure, reports
 from ..tasks.base import own_tasks
-from .operator import Operator
-
-MOST_TENANTS = 1000
-
-
-def _count(limit: int) -> int:
-    if (count := whole_number("limit", limit)) > MOST_TENANTS:
-        raise ConfigurationError(f"limit is {count}; it can be at most {MOST_TENANTS}.")
-    return count
+from .operator import Operator, page_size
 
 
 class Pressure(Operator):
@@ -29,17 +19,16 @@ class Pressure(Operator):
 
     def search_tenants(self, contains: str, *, limit: int = 50, after: str | None = None) -> Page[TenantInfo]:
         """Tenants with work, a set tier or an override whose id has this text. Go on while the page has a ``next``."""
-        ids, following = pressure.search_tenants(self._store, tenant_id(contains, "contains"), _count(limit), after)
+        ids, following = pressure.search_tenants(self._store, tenant_id(contains, "contains"), page_size(limit), after)
         return Page(reports.tenants(self._store, list(dict.fromkeys(ids))), following)
 
     def shares(self, limit: int = 10) -> list[TenantShare]:
         """The busiest tenants, each with its part of the worker time that they used, and the part that is fair."""
-        infos = reports.tenants(self._store, reports.busiest_tenants(self._store, _count(limit), 0))
-        return shares_of(sorted(infos, key=lambda info: (-info.waiting - info.scheduled - info.running, info.id)))
+        return shares_of(reports.busiest_tenants(self._store, page_size(limit), 0))
 
     def longest_waiting(self, limit: int = 10) -> list[TenantInfo]:
         """The tenants whose oldest task has waited longest."""
-        infos = reports.tenants(self._store, pressure.longest_waiting(self._store, _count(limit)))
+        infos = reports.tenants(self._store, pressure.longest_waiting(self._store, page_size(limit)))
         return sorted((info for info in infos if info.waiting), key=lambda info: -info.oldest_wait)
 
     def levels(self, tenant: TenantId | None = None) -> list[LimitLevel]:

@@ -1,4 +1,4 @@
-"""The part of ``Tenancy`` that lists single tasks, and replays or discards failures."""
+"""The part of ``Tenancy`` that lists failures, and replays or discards them."""
 
 from __future__ import annotations
 
@@ -12,19 +12,17 @@ from typing import Any
 from ..control.commands import Commands, Progress
 from ..control.replay import replay
 from ..model.errors import ConfigurationError, NotFound
-from ..model.history import FailedTask, FailureGroup, Page, TaskInfo
+from ..model.history import FailedTask, FailureGroup, Page
 from ..model.references import id_and_job
-from ..model.reports import TaskState
 from ..model.scopes import Scope
 from ..model.tenants import TenantId, tenant_id
-from ..model.text import Duration, brief, choose, point_in_time, whole_number
+from ..model.text import Duration, brief, point_in_time
 from ..store import failure_index, failures, listing, reports
 from ..store.failure_index import Filter
 from ..store.failures import Kept, Replay
 from ..store.tiers import record_tiers
-from .operator import Operator
+from .operator import Operator, page_size
 
-LARGEST_PAGE, LONGEST_SEARCH = 1000, 1024
 #: The Unix time of 9999-01-01. A little later, ``datetime`` ends.
 LATEST_SINCE = 253_370_764_800
 NONE_KEPT = "This app is on the broker backlog, which keeps no failures."
@@ -32,49 +30,7 @@ NONE_KEPT = "This app is on the broker backlog, which keeps no failures."
 Since = Duration | str | date | None
 
 
-def _page_size(limit: int) -> int:
-    size = whole_number("limit", limit)
-    if size > LARGEST_PAGE:
-        raise ConfigurationError(f"limit is {size}; a page has at most {LARGEST_PAGE}. Go on with after=page.next.")
-    return size
-
-
 class Repairs(Operator):
-    def tasks(
-        self,
-        tenant: TenantId | None = None,
-        *,
-        queue: str | None = None,
-        task: Any = None,
-        state: str | None = None,
-        contains: str | None = None,
-        limit: int = 50,
-        after: str | None = None,
-        search_arguments: bool = True,
-    ) -> Page[TaskInfo]:
-        """Tasks that run, then those that wait, then those that are scheduled.
-
-        ``contains`` searches ids and argument text. One call looks at a bounded number of tasks, so go on while the
-        page has a ``next``.
-        """
-        wanted = None if state is None else TaskState(choose("state", state, map(str, listing.PARTS_OF)))
-        if contains is not None and not 0 < len(contains := str(contains)) <= LONGEST_SEARCH:
-            raise ConfigurationError(f"contains must be 1 to {LONGEST_SEARCH} characters, not {brief(contains)}.")
-        # First, or its error would tell a tenant which queues exist.
-        listing.read_cursor(after)
-        scope, size = self._filter(tenant, queue, task), _page_size(limit)
-        return listing.tasks(
-            self._store, scope, state=wanted, text=contains, in_arguments=search_arguments, limit=size, after=after
-        )
-
-    def task(self, task_id: Any) -> TaskInfo | None:
-        """A task that waits, is scheduled or runs. ``status`` also knows those that have finished."""
-        return next(iter(self.tasks_with_id(task_id)), None)
-
-    def tasks_with_id(self, task_id: Any) -> list[TaskInfo]:
-        """There can be several, as a sender may choose the id. They are in the order sent."""
-        return listing.find(self._store, str(task_id))
-
     def _past_scope(self, tenant: TenantId | None, queue: str | None, task: Any) -> Scope:
         """A failure may have outlived its queue, or the code of its task."""
         known = failure_index.groups(self._store, Scope()) if queue or task else []
@@ -114,7 +70,7 @@ class Repairs(Operator):
         """Tasks that failed for good, the newest first. ``error`` is the name of the exception's class."""
         if after is not None and not re.fullmatch(r"[0-9]{1,16}", str(after)):
             raise ConfigurationError(f"after must be the `next` of an earlier page, not {brief(after)}.")
-        wanted, size = self._failures(tenant, queue, task, error, since), _page_size(limit)
+        wanted, size = self._failures(tenant, queue, task, error, since), page_size(limit)
         wanted = wanted._replace(before=int(after or 0), id=None if task_id is None else str(task_id))
         pages = failures.scan(self._store, wanted, details=True, size=min(size + 1, 100))
         found = list(itertools.islice(itertools.chain.from_iterable(pages), size + 1))

@@ -15,32 +15,35 @@ from .operator import Operator
 
 
 class SlotControls(Operator):
-    def _processor(self, name: Any) -> SlotProcessor:
-        processors = processors_of(self.app)
-        name = choose("Slot processor", getattr(name, "name", name), processors, NotFound)
+    def _take(self, processor: Any) -> str:
+        """Returns its name. From now on the previous release's workers leave it alone."""
+        name = choose("Slot processor", getattr(processor, "name", processor), processors_of(self.app), NotFound)
         self._upgrade.take_processor(name)
-        return processors[name]
+        return name
 
     def slots(self) -> list[SlotInfo]:
         now = reports.now(self._store)
         return [_slot_info(each, slots.read(self._store, name), now) for name, each in processors_of(self.app).items()]
 
     def pause_slots(self, name: Any) -> None:
-        slots.set_paused(self._store, self._processor(name).name, True)
-        self._log("pause_slots", name=self._processor(name).name)
+        name = self._take(name)
+        slots.set_paused(self._store, name, True)
+        self._log("pause_slots", name=name)
 
     def resume_slots(self, name: Any) -> None:
-        slots.set_paused(self._store, self._processor(name).name, False)
-        self._log("resume_slots", name=self._processor(name).name)
+        name = self._take(name)
+        slots.set_paused(self._store, name, False)
+        self._log("resume_slots", name=name)
 
     def reset_slots(self, name: Any) -> None:
         """The processor starts again from slot 0 at its next tick, even if it had finished."""
-        slots.reset(self._store, self._processor(name).name)
-        self._log("reset_slots", name=self._processor(name).name)
+        name = self._take(name)
+        slots.reset(self._store, name)
+        self._log("reset_slots", name=name)
 
     def retry_slots(self, name: Any, index: int | None = None) -> int:
         """Has the next tick try one failed slot again, or all of them. Returns how many."""
-        name = self._processor(name).name
+        name = self._take(name)
         progress = slots.read(self._store, name).progress
         failures = [each for each in (progress.failed if progress else ()) if index in (None, each.index)]
         if failures:

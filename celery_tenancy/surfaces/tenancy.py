@@ -24,12 +24,13 @@ from ..store.tiers import record_tiers
 from ..tasks.base import own_tasks
 from . import doctor
 from .accounts import Accounts
+from .listings import Listings
 from .pressure import Pressure
 from .repair import Repairs
 from .slots import SlotControls
 
 
-class Tenancy(Repairs, Accounts, Pressure, SlotControls):
+class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
     """Every change is stored in Redis, reaches all workers, applies to the tasks that already wait, and is logged.
 
     Methods that act on a scope take any mix of ``tenant``, ``queue`` and ``task``, and need at least one.
@@ -105,10 +106,7 @@ class Tenancy(Repairs, Accounts, Pressure, SlotControls):
     def tenants(self, limit: int | None = None, offset: int = 0) -> list[TenantInfo]:
         """Tenants that have work or an operator's setting, the busiest first."""
         limit = None if limit is None else whole_number("limit", limit)
-        offset = whole_number("offset", offset, least=0)
-        infos = reports.tenants(self._store, reports.busiest_tenants(self._store, limit, offset))
-        infos.sort(key=lambda info: (-info.waiting - info.scheduled - info.running, info.id))
-        return infos[offset:] if limit is None else infos
+        return reports.busiest_tenants(self._store, limit, whole_number("offset", offset, least=0))
 
     def tenant(self, tenant: TenantId) -> TenantInfo:
         name = tenant_id(tenant)
@@ -208,6 +206,10 @@ class Tenancy(Repairs, Accounts, Pressure, SlotControls):
         counts = reports.tenants(self._store, [scope.tenant])[0] if scope.tenant else self.queue(str(scope.queue))
         return counts.waiting + counts.scheduled
 
+    def count_running(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> int:
+        """How many of a scope's tasks run. ``clear(dry_run=True)`` counts those that wait."""
+        return removal.abort_running(self._store, self._scope(tenant, queue, task), dry_run=True)
+
     def cancel_all(
         self,
         tenant: TenantId | None = None,
@@ -254,9 +256,12 @@ class Tenancy(Repairs, Accounts, Pressure, SlotControls):
             progress=progress,
         )
 
-    def release(self, *, queue: str | None = None, progress: Progress | None = None) -> int:
+    def release(self, *, queue: str | None = None, dry_run: bool = False, progress: Progress | None = None) -> int:
         """Hands the Redis backlog back to the broker, and returns the count."""
-        names = [self.queue(queue).name] if queue else [each.name for each in self.queues()]
+        queues = [self.queue(queue)] if queue else self.queues()
+        if dry_run:
+            return sum(each.waiting + each.scheduled for each in queues)
+        names = [each.name for each in queues]
         for worker in reports.workers(self._store):
             if worker.backlog == "redis" and set(worker.queues) & set(names):
                 raise TenancyError(

@@ -64,7 +64,9 @@ class Fleet:
         self._messages: list[tuple[int, int, str, Any]] = []
         self._serials = itertools.count()
         self._worker: Worker | None = None
-        self._served: tuple[set[str], set[str]] = (set(), set())
+        #: What the worker was started for.
+        self._queues: set[str] = set()
+        self._tasks: set[str] = set()
         self._errors: dict[str, BaseException] = {}
         self._running = False
         with ExitStack() as stack:
@@ -152,12 +154,12 @@ class Fleet:
 
     def _follow_app(self) -> Worker:
         """The worker serves every queue and task, so it is restarted for a new one."""
-        queues = {queue.name for queue in self.tenancy.queues()} | self._served[0]
-        served = (queues, set(own_tasks(self.app)))
-        if self._worker is None or served != self._served:
+        queues = {queue.name for queue in self.tenancy.queues()} | self._queues
+        tasks = set(own_tasks(self.app))
+        if self._worker is None or (queues, tasks) != (self._queues, self._tasks):
             if self._worker:
                 self._driver.shut_down(self._worker)
-            self._served = served
+            self._queues, self._tasks = queues, tasks
             self._worker = self._driver.start(self.app, sorted(queues), 0, LONGEST_DURATION)
             self._driver.work()
         return self._worker
@@ -201,7 +203,7 @@ class Fleet:
             headers = hybrid_to_proto2(message, message.payload)[1]
         # Events and remote control have no listener.
         if "task" in headers:
-            eta = None if headers["task"] in self._served[1] else maybe_iso8601(headers.get("eta"))
+            eta = None if headers["task"] in self._tasks else maybe_iso8601(headers.get("eta"))
             wait = max(maybe_make_aware(eta).timestamp() - time.time(), 0) if eta else 0
             due = self._driver.clock.now + math.floor(wait * 1000)
             heapq.heappush(self._messages, (due, next(self._serials), queue, message))
@@ -212,7 +214,7 @@ class Fleet:
         if headers["task"] not in self.app.tasks:
             self._errors[headers["id"]] = NotRegistered(headers["task"])
             return None
-        if headers["task"] in self._served[1]:
+        if headers["task"] in self._tasks:
             message.tenancy_queue = queue
             worker.node.adoption.on_message(message, None)
             self._driver.work()

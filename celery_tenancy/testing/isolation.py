@@ -21,7 +21,7 @@ from ..compat.redirection import redirected, transport_to
 _AT_ONCE = {"timeout": 0.001, "interval": 0.001}
 
 
-class Results(CacheBackend):
+class MemoryBackend(CacheBackend):
     """In memory. Waiting for a task that has not run times out at once."""
 
     def __init__(self, app: Any) -> None:
@@ -48,7 +48,7 @@ def isolated(app: Any, redis_url: str, receive: Callable[[str, Any], None]) -> I
         "is_own_broker": lambda options: True,
     }
     transport = transport_to(receive)
-    backend = Results(app) if app.backend_cls or app.conf.result_backend else DisabledBackend(app)
+    backend = MemoryBackend(app) if app.backend_cls or app.conf.result_backend else DisabledBackend(app)
     eager = "task_always_eager"
     with ExitStack() as stack:
         # In place, since a ``Tenancy`` may hold it already.

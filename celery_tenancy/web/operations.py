@@ -128,14 +128,12 @@ def _clean(who: Visitor) -> Job:
 
 def _release(who: Visitor) -> Job:
     tenancy, queue = who.fleet, given("queue").get("queue")
-
-    def count() -> int:
-        return sum(each.waiting + each.scheduled for each in ([tenancy.queue(queue)] if queue else tenancy.queues()))
-
     reach = f"of {Scope(queue=queue) if queue else 'every queue'} to the broker"
     warning = "They leave the fair queues. Stop the workers that use the Redis backlog first."
     return Job(
-        "Release", "Released", "task", reach, warning, count, lambda step: tenancy.release(queue=queue, progress=step)
+        *("Release", "Released", "task", reach, warning),
+        count=lambda: tenancy.release(queue=queue, dry_run=True),
+        run=lambda progress: tenancy.release(queue=queue, progress=progress),
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from kombu.exceptions import OperationalError
@@ -10,6 +9,7 @@ from redis.exceptions import RedisError
 from werkzeug.exceptions import HTTPException
 
 from ..model.errors import ConfigurationError, InvalidTask, NotFound, TenancyError
+from ..surfaces.operator import without_passwords
 from .visitor import Visitor
 
 UNAVAILABLE = 503
@@ -25,7 +25,7 @@ def explain(error: Exception, who: Visitor | None) -> Problem:
     """Only operators are told about servers."""
     if isinstance(error, HTTPException):
         return Problem(error.code or 500, error.name, error.description or "")
-    text = re.sub(r"://[^/\s]*@", "://***@", str(error))
+    text = without_passwords(error)
     is_operator = who is not None and who.is_operator
     if isinstance(error, (OperationalError, RedisError)):
         return Problem(UNAVAILABLE, "Redis is away", text if is_operator else "The task store cannot be reached.")

@@ -2,8 +2,11 @@ import base64
 import itertools
 
 import pytest
+from celery.bin.base import CLIContext
+from click.testing import CliRunner
 
 from celery_tenancy import ConfigurationError, Draining, RateLimit, Tenancy
+from celery_tenancy.surfaces import cli
 
 TENANTS, QUEUES, TASKS = ["acme", "globex"], ["celery", "bulk"], ["deliver", "export"]
 
@@ -111,3 +114,16 @@ def test_a_tenants_cursor_names_nothing_of_another_tenant(shop, monkeypatch):
     with pytest.raises(ConfigurationError, match="after must be"):
         fleet.tenancy.tasks("acme", queue="unknown", after="x")
     fleet.tenancy.clear(tenant="globex")
+
+
+def test_a_pause_counts_what_runs_apart_from_what_waits(loaded, monkeypatch):
+    fleet, tasks, _ = loaded
+    count_waiting = Tenancy._count_waiting
+
+    def while_more_is_sent(*args):
+        tasks["export"].delay("acme")
+        return count_waiting(*args)
+
+    monkeypatch.setattr(Tenancy, "_count_waiting", while_more_is_sent)
+    result = CliRunner().invoke(cli.tenancy, ["pause", "--tenant", "acme"], obj=CLIContext(fleet.app, True, None))
+    assert result.output == "Paused tenant 'acme': 25 waiting, 0 running.\n"

@@ -15,7 +15,7 @@ from celery_tenancy.control.endings import Endings
 from celery_tenancy.model.outcomes import Died
 from celery_tenancy.store import bodies
 from celery_tenancy.surfaces import cli
-from celery_tenancy.surfaces.cli import reporting
+from celery_tenancy.surfaces.cli import common
 from celery_tenancy.testing.server import throwaway_redis
 from celery_tenancy.testing.worker import Submission
 from celery_tenancy.worker import attempts
@@ -136,5 +136,5 @@ def test_a_traceback_is_printed_line_for_line(shop, monkeypatch, capsys):
     sent = deliver.delay("acme", "word " * 40)
     fleet.run(throw=False)
     monkeypatch.setenv("COLUMNS", "60")
-    reporting.show("tracebacks", [failure := fleet.tenancy.failure(sent.id)])
+    common.show("tracebacks", [failure := fleet.tenancy.failure(sent.id)])
     assert {f"  {line}" for line in failure.traceback.splitlines()} <= set(capsys.readouterr().out.splitlines())

@@ -72,7 +72,7 @@ def sign_in(get_response):
     return middleware
 
 
-def _configure_django(app):
+def configure_django(app):
     import django
     from django.conf import settings
     from django.urls import clear_url_caches, include, path
@@ -89,14 +89,14 @@ def _configure_django(app):
 def in_django(app):
     from django.core.handlers.wsgi import WSGIHandler
 
-    _configure_django(app)
+    configure_django(app)
     return serve_wsgi(WSGIHandler())
 
 
 def in_django_asgi(app):
     from django.core.handlers.asgi import ASGIHandler
 
-    _configure_django(app)
+    configure_django(app)
     return serve_asgi(ASGIHandler())
 
 

@@ -1,6 +1,7 @@
 """The dashboard in Chromium."""
 
 import contextlib
+import io
 import shutil
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from celery_tenancy.web import dashboard
 from tests.harness.processes import PATIENCE, until
 
 from .conftest import CUSTOMER, HOSTILE, OPERATOR, fail_a_slot, pages_of
-from .mounts import MOUNTS, PATH, serve_wsgi
+from .mounts import MOUNTS, PATH, configure_django, serve_wsgi
 
 pytestmark = pytest.mark.browser
 
@@ -85,6 +86,17 @@ def test_every_page_fits_a_phone(world, open_tab):
     for path in [*pages_of(world), "/tenant?id=" + "x" * 256, "/confirm/clear?tenant=" + "x" * 256]:
         assert tab.go(path).status == 200
         assert tab.page.evaluate("document.documentElement.scrollWidth") <= 360, path
+
+
+def test_an_address_that_django_has_decoded_reaches_the_dashboard_whole(world):
+    from django.core.handlers.asgi import ASGIRequest
+
+    from celery_tenancy.django.urls import serve
+
+    configure_django(world.app)
+    scope = {"method": "GET", "path": "/tenant", "query_string": "id=é€".encode(), "server": ("127.0.0.1", 80)}
+    answer = serve(ASGIRequest(scope, io.BytesIO()), "tenant", lambda _: OPERATOR, world.app)
+    assert (answer.status_code, "é€" in answer.content.decode()) == (200, True)
 
 
 @pytest.mark.parametrize("mount", MOUNTS)

@@ -1,6 +1,6 @@
 """``celery tenancy``. Celery loads this module for every one of its commands."""
 
-from . import repair, reporting, slots, steering, web
+from . import accounts, repair, reporting, slots, steering, web
 from .common import tenancy
 
-__all__ = ["repair", "reporting", "slots", "steering", "tenancy", "web"]
+__all__ = ["accounts", "repair", "reporting", "slots", "steering", "tenancy", "web"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import re
 from collections.abc import Callable, Iterator
 from datetime import date
 from typing import Any, TypeVar
@@ -16,7 +15,9 @@ from redis.exceptions import RedisError
 
 from ...app.extension import extension_of
 from ...model.errors import ConfigurationError, InvalidTask, NotFound, TenancyError
+from ...model.scopes import Scope
 from ...model.text import printable, seconds
+from ..operator import without_passwords
 from ..tenancy import Tenancy
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,11 +27,11 @@ PROBLEM, BAD_INPUT, UNREACHABLE, NOT_FOUND = 1, 2, 3, 4
 
 class Failure(click.ClickException):
     def __init__(self, message: object, exit_code: int) -> None:
-        super().__init__(printable(re.sub(r"://[^/\s]*@", "://***@", str(message))))
+        super().__init__(printable(without_passwords(message)))
         self.exit_code = exit_code  # type: ignore[misc]
 
 
-class Commands(click.Group):
+class OperatorCommands(click.Group):
     """Turns each error that an operator can cause into one line and an exit code."""
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -48,7 +49,7 @@ class Commands(click.Group):
             raise Failure(error, PROBLEM) from error
 
 
-@click.group(cls=Commands)
+@click.group(cls=OperatorCommands)
 def tenancy() -> None:
     """See and steer tenants, queues, limits and slot processors.
 
@@ -86,10 +87,9 @@ def scope_options(command: F) -> F:
 
 
 def scope_label(scope: dict[str, Any]) -> str:
-    given = [f"{kind} {name!r}" for kind, name in scope.items() if name is not None]
-    if not given:
+    if not (label := str(Scope(**scope))):
         raise Failure("Name at least one of --tenant, --queue and --task.", BAD_INPUT)
-    return ", ".join(given)
+    return label
 
 
 def confirm(question: str, yes: bool) -> None:
@@ -111,9 +111,22 @@ def answer(as_json: bool, value: Any, sentence: str = "") -> None:
     click.echo(json.dumps(value, default=_as_json, indent=2) if as_json else printable(sentence))
 
 
+def show(table: str, value: Any, as_json: bool = False) -> None:
+    """``table`` names a function of ``tables``."""
+    if as_json:
+        answer(True, value)
+        return
+    # rich is imported where it is used, so that other celery commands do not pay for it.
+    from rich.console import Console
+
+    from . import tables
+
+    console = Console()
+    console.print(getattr(tables, table)(value, console), crop=False)
+
+
 @contextlib.contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    # rich is imported where it is used, so that other celery commands do not pay for it.
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

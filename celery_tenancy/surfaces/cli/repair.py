@@ -1,9 +1,7 @@
-"""The commands for single tasks, failures, usage and the log of actions."""
+"""The commands for single tasks and failures."""
 
 from __future__ import annotations
 
-import csv
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +9,8 @@ import click
 
 from ...app.extension import extension_of
 from ...model.errors import NotFound
-from ...model.history import FailedTask, Page, Usage
-from ...model.text import counted, printable
+from ...model.history import FailedTask, Page
+from ...model.text import counted
 from ..repair import NONE_KEPT
 from ..tenancy import Tenancy
 from .common import (
@@ -26,10 +24,10 @@ from .common import (
     open_tenancy,
     progress_bar,
     scope_options,
+    show,
     tenancy,
     yes_option,
 )
-from .reporting import show
 
 
 def _page_options(command: F) -> F:
@@ -52,7 +50,7 @@ def _open_failures() -> Tenancy:
 
 
 def _show_page(name: str, page: Page[Any], as_json: bool) -> None:
-    answer(True, page) if as_json else show(name, page)
+    show(name, page, as_json)
     if page.next:
         click.echo(f"There may be more: add --after {page.next}", err=as_json)
 
@@ -98,7 +96,7 @@ def failed(task_id: str | None, by_error: bool, as_json: bool, **filters: Any) -
             raise Failure("--by-error counts all that are kept, so it cannot go with --since.", BAD_INPUT)
         groups = api.failure_groups(filters["tenant"], queue=filters["queue"], task=filters["task"])
         groups = [group for group in groups if filters["error"] in (None, group.error)]
-        answer(True, groups) if as_json else show("failure_groups", groups)
+        show("failure_groups", groups, as_json)
     else:
         _show_page("failures", api.failed(**filters), as_json)
 
@@ -149,42 +147,3 @@ def discard(task_id: str | None, dry_run: bool, yes: bool, as_json: bool, **filt
         answer(as_json, None, f"Discarded the failure of task {task_id}.")
     else:
         _take_all(_open_failures().discard_all, "Discard", filters, dry_run, yes, as_json)
-
-
-def _text_cell(text: str | None) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    cell = printable(text or "")
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-def _write_csv(rows: list[Usage]) -> None:
-    limits, writer = sorted({name for row in rows for name in row.costs}), csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(
-        ["tenant", "task", "day", "runs", "failures", "seconds", *(_text_cell(f"cost:{name}") for name in limits)]
-    )
-    for row in rows:
-        figures = row.day, row.runs, row.failures, f"{row.seconds:.3f}", *(row.costs.get(name, 0) for name in limits)
-        writer.writerow([_text_cell(row.tenant), _text_cell(row.task), *figures])
-
-
-@tenancy.command()
-@click.option("--tenant", help="Only this tenant.")
-@click.option("--since", help="From this UTC day, such as 2027-01-01, or from this long ago, such as 30d.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@json_option
-def usage(tenant: str | None, since: str | None, as_csv: bool, as_json: bool) -> None:
-    """Show what each tenant's tasks used, by UTC day."""
-    if as_csv and as_json:
-        raise Failure("Choose one of --csv and --json.", BAD_INPUT)
-    rows = open_tenancy().usage(tenant, since=since)
-    _write_csv(rows) if as_csv else answer(True, rows) if as_json else show("usage", rows)
-
-
-@tenancy.command()
-@click.option("--tenant", help="Only those for this tenant.")
-@click.option("--limit", type=click.IntRange(min=1), default=50, show_default=True, help="How many.")
-@json_option
-def actions(tenant: str | None, limit: int, as_json: bool) -> None:
-    """Show what operators did, the newest first."""
-    rows = open_tenancy().actions(limit, tenant=tenant)
-    answer(True, rows) if as_json else show("actions", rows)

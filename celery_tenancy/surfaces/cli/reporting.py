@@ -11,18 +11,9 @@ import click
 
 from ...model.errors import NotFound, StoreUnavailable
 from ..tenancy import Tenancy
-from .common import BAD_INPUT, PROBLEM, Failure, answer, json_option, open_tenancy, tenancy
+from .common import BAD_INPUT, PROBLEM, Failure, answer, json_option, open_tenancy, show, tenancy
 
 TENANTS_A_PAGE = 50
-
-
-def show(name: str, infos: Any) -> None:
-    from rich.console import Console
-
-    from . import tables
-
-    console = Console()
-    console.print(getattr(tables, name)(infos, console), crop=False)
 
 
 def _overview(api: Tenancy, top: int, tenant: str | None, queue: str | None) -> dict[str, Any]:
@@ -82,7 +73,7 @@ def status(watch: bool, interval: float, top: int, tenant: str | None, queue: st
 def queues(as_json: bool) -> None:
     """List the queues."""
     infos = open_tenancy().queues()
-    answer(True, infos) if as_json else show("queues", infos)
+    show("queues", infos, as_json)
 
 
 @tenancy.command()
@@ -118,7 +109,7 @@ def why(task_id: str, as_json: bool) -> None:
 def doctor(as_json: bool) -> None:
     """Check Redis, workers, policies and beat. Exits with 1 if it finds an error."""
     found = open_tenancy().doctor()
-    answer(True, found) if as_json else show("findings", found)
+    show("findings", found, as_json)
     if any(finding.level == "error" for finding in found):
         raise click.exceptions.Exit(PROBLEM)
 

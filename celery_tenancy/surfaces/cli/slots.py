@@ -5,8 +5,7 @@ from __future__ import annotations
 import click
 
 from ...model.text import counted
-from .common import answer, confirm, json_option, open_tenancy, tenancy, yes_option
-from .reporting import show
+from .common import confirm, json_option, open_tenancy, show, tenancy, yes_option
 
 
 @tenancy.group(invoke_without_command=True)
@@ -16,7 +15,7 @@ def slots(ctx: click.Context, as_json: bool) -> None:
     """Show or steer the slot processors."""
     if ctx.invoked_subcommand is None:
         infos = open_tenancy().slots()
-        answer(True, infos) if as_json else show("slots", infos)
+        show("slots", infos, as_json)
 
 
 @slots.command()

@@ -24,10 +24,10 @@ from .common import (
     progress_bar,
     scope_label,
     scope_options,
+    show,
     tenancy,
     yes_option,
 )
-from .reporting import show
 
 
 def _switch(action: Callable[..., None], done: str, summary: str) -> None:
@@ -38,7 +38,7 @@ def _switch(action: Callable[..., None], done: str, summary: str) -> None:
         label, api = scope_label(scope), open_tenancy()
         # No tenant is ever unknown, so its counts are what shows up a mistyped id.
         waiting = api.clear(**scope, dry_run=True)
-        counts = f": {waiting:,} waiting, {api.cancel_all(**scope, dry_run=True) - waiting:,} running"
+        counts = f": {waiting:,} waiting, {api.count_running(**scope):,} running"
         action(api, **scope)
         answer(as_json, None, f"{done} {label}{counts}.")
 
@@ -176,7 +176,7 @@ def limits(name: str | None, value: tuple[str, ...], group: tuple[str, ...], res
     infos = [info for info in api.limits() if name is None or plain(info.name) == plain(name)]
     if name and not infos and not reset:
         raise NotFound(f"Limit {name!r} is unknown.")
-    answer(True, infos) if as_json else show("limits", infos)
+    show("limits", infos, as_json)
 
 
 @tenancy.command()
@@ -207,7 +207,7 @@ def clean(everything: bool, dry_run: bool, yes: bool, as_json: bool, **rules: An
 def release(queue: str | None, yes: bool, as_json: bool) -> None:
     """Hand the Redis backlog back to the broker."""
     api = open_tenancy()
-    total = sum(info.waiting + info.scheduled for info in ([api.queue(queue)] if queue else api.queues()))
+    total = api.release(queue=queue, dry_run=True)
     confirm(f"Move {counted(total, 'task')} from Redis to the broker?", yes)
     with progress_bar("Releasing", total) as advance:
         count = api.release(queue=queue, progress=advance)
