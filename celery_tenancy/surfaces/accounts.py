@@ -29,7 +29,7 @@ class Accounts(Operator):
         return sorted(rows, key=lambda row: (row.day, row.tenant or "", row.task))
 
     def now(self) -> datetime:
-        """By Redis's clock, which every report goes by."""
+        """The time by Redis's clock, which is the clock of every report."""
         return datetime.fromtimestamp(reports.now(self._store) / 1000, timezone.utc)
 
     def timings(self) -> list[Timings]:

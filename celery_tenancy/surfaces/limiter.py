@@ -67,7 +67,10 @@ _ONE_GROUP: Any = object()
 
 
 class RateLimiter(_Limiter):
-    """``client`` is a blocking client of Redis or Valkey. Limiters and tasks with one ``name`` share a budget."""
+    """Applies a rate limit outside tasks, with a separate budget for each ``key``.
+
+    ``client`` is a blocking client of Redis or Valkey. Limiters and tasks with the same ``name`` share a budget.
+    """
 
     def _ask(self, action: str, key: object, cost: float) -> Decision:
         return self._call.ask(self._client, action, *self._checked(action, key, cost))
@@ -77,7 +80,7 @@ class RateLimiter(_Limiter):
         return self._ask("acquire", key, cost)
 
     def check(self, key: object = _ONE_GROUP, cost: float = 1) -> Decision:
-        """Spends nothing. ``remaining`` is what is left now."""
+        """Says whether ``acquire`` would succeed, and spends nothing. ``remaining`` is what is left now."""
         return self._ask("check", key, cost)
 
     def wait(self, key: object = _ONE_GROUP, cost: float = 1, timeout: Duration | None = None) -> Decision:

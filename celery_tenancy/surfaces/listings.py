@@ -48,5 +48,5 @@ class Listings(Operator):
         return next(iter(self.tasks_with_id(task_id)), None)
 
     def tasks_with_id(self, task_id: Any) -> list[TaskInfo]:
-        """There can be several, as a sender may choose the id. They are in the order sent."""
+        """Every unfinished task with this id, in the order sent. There can be several if senders choose the ids."""
         return listing.find(self._store, str(task_id))

@@ -14,7 +14,7 @@ from .operator import Operator, page_size
 
 class Pressure(Operator):
     def tiers(self) -> list[Tier]:
-        """As this app's settings have them."""
+        """The tiers in this app's settings."""
         return list(self._extension.settings.tiers.values())
 
     def search_tenants(self, contains: str, *, limit: int = 50, after: str | None = None) -> Page[TenantInfo]:
@@ -32,7 +32,7 @@ class Pressure(Operator):
         return sorted((info for info in infos if info.waiting), key=lambda info: -info.oldest_wait)
 
     def levels(self, tenant: TenantId | None = None) -> list[LimitLevel]:
-        """How full a tenant's limits are, with those that its tasks face. Without one, the limits with no ``by``."""
+        """How full the limits of a tenant and its tasks are. Without a tenant, the limits that have no ``by``."""
         if tenant is not None:
             return list(pressure.levels(self._store, tenant_id(tenant), {}))
         uses = (use for task in own_tasks(self.app).values() for use in task._tenancy.uses)

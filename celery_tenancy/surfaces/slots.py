@@ -22,15 +22,18 @@ class SlotControls(Operator):
         return name
 
     def slots(self) -> list[SlotInfo]:
+        """The progress and failures of each slot processor."""
         now = reports.now(self._store)
         return [_slot_info(each, slots.read(self._store, name), now) for name, each in processors_of(self.app).items()]
 
     def pause_slots(self, name: Any) -> None:
+        """Stops a slot processor after the item that is under way."""
         name = self._take(name)
         slots.set_paused(self._store, name, True)
         self._log("pause_slots", name=name)
 
     def resume_slots(self, name: Any) -> None:
+        """Lets a paused slot processor go on at its next tick."""
         name = self._take(name)
         slots.set_paused(self._store, name, False)
         self._log("resume_slots", name=name)

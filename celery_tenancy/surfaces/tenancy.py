@@ -31,15 +31,16 @@ from .slots import SlotControls
 
 
 class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
-    """Every change is stored in Redis, reaches all workers, applies to the tasks that already wait, and is logged.
+    """Shows and steers the work of a running fleet.
 
-    Methods that act on a scope take any mix of ``tenant``, ``queue`` and ``task``, and need at least one.
+    Every change is stored in Redis, reaches all workers, applies to the tasks that already wait, and is logged.
+    Methods that act on a scope take any combination of ``tenant``, ``queue`` and ``task``, and need at least one.
     """
 
     # Tiers and limits
 
     def set_tier(self, tenant: TenantId, tier: str | None) -> None:
-        """Outranks the resolver. None hands the tenant back to it."""
+        """Puts a tenant on a tier, whatever the resolver says. None hands the tenant back to the resolver."""
         name = None if tier is None else choose("Tier", tier, self._extension.settings.tiers, NotFound)
         if name is None and self._extension.settings.tier_resolver:
             self.refresh_tier(tenant)
@@ -54,7 +55,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         return str(reports.tenants(self._store, [name])[0].tier)
 
     def override(self, tenant: TenantId, *, ttl: Duration | None = None, **fields: Any) -> None:
-        """Lays tier fields over one tenant's tier, for ``ttl`` if that is given. A limit of None is lifted."""
+        """Replaces fields of the tier for one tenant, for ``ttl`` if that is given. None lifts a limit."""
         parsed = parse_fields("override", fields, OVERRIDABLE)
         if not parsed or parsed.get("weight", 1) is None:
             raise ConfigurationError(f"override needs a value for one of {', '.join(OVERRIDABLE)}.")
@@ -63,6 +64,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         self._log("override", tenant_id(tenant), ttl=lasts, **{name: value or "none" for name, value in parsed.items()})
 
     def remove_override(self, tenant: TenantId) -> None:
+        """Ends all of the tenant's overrides."""
         controls.remove_override(self._store, tenant_id(tenant))
         self._log("remove_override", tenant_id(tenant))
 
@@ -87,7 +89,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         self._log("set_limit", limit=name, group=key and shorten(key), value=allowance or cap or "as declared")
 
     def limits(self) -> list[LimitInfo]:
-        """Each limit, each group with a limit of its own, and each task under ``control.rate_limit``."""
+        """Lists the tasks' limits, with what the code declares and what an operator has set instead."""
         declared = {name: str(allowance) for name, allowance in self._known_limits().items()}
         rows: dict[tuple[str, str | None], str | None] = {(name, None): None for name in declared}
         rows |= {(name, group): str(value) for name, group, value in reports.limit_overrides(self._store)}
@@ -109,6 +111,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         return reports.busiest_tenants(self._store, limit, whole_number("offset", offset, least=0))
 
     def tenant(self, tenant: TenantId) -> TenantInfo:
+        """One tenant's tier, counts and overrides, even if it has no work."""
         name = tenant_id(tenant)
         (info,) = reports.tenants(self._store, [name])
         if info.waiting + info.scheduled + info.running == 0:
@@ -120,32 +123,37 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         return info
 
     def queues(self) -> list[QueueInfo]:
+        """Every queue, with its counts of tasks and workers."""
         return reports.queues(self._store, self._extension.queues.configured())
 
     def queue(self, name: str) -> QueueInfo:
+        """One queue, with its counts of tasks and workers."""
         queues = {queue.name: queue for queue in self.queues()}
         return queues[choose("Queue", name, queues, NotFound)]
 
     def workers(self) -> list[WorkerInfo]:
-        """The workers whose lease is running."""
+        """The workers that are alive."""
         return [
             WorkerInfo(each.hostname, each.queues, each.backlog)
             for each in sorted(reports.workers(self._store), key=str)
         ]
 
     def status(self, task_id: Any) -> TaskStatus | None:
-        """None if the id is unknown, or its record has been dropped."""
+        """Where a task is, and why it waits. None if the id is unknown, or its record has been dropped."""
         return reports.status(self._store, str(task_id))
 
     def select_tenant(self, tenants: Iterable[TenantId]) -> str | None:
-        """Whose turn it is, for a worker of your own. The turn is then taken. None if all are paused."""
+        """Picks the tenant whose turn it is, for a worker loop of your own. None if all are paused.
+
+        The call counts as that tenant's turn.
+        """
         ids = list(dict.fromkeys(map(tenant_id, tenants)))
         return controls.select_tenant(
             self._store, [(each, self._extension.tiers.resolve(each) or False) for each in ids]
         )
 
     def doctor(self, *, error_texts: bool = True) -> list[Finding]:
-        """``error_texts=False`` leaves out what the app's own code raised."""
+        """Finds what is wrong with the set-up. ``error_texts=False`` leaves out the errors of the app's own code."""
         intervals = {name: tick_interval(processor) for name, processor in processors_of(self.app).items()}
         findings = doctor.examine(self._store, self.queues(), self.slots(), intervals, error_texts)
         findings += self._upgrade.findings()
@@ -172,7 +180,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         self._log("resume", **scope.filters)
 
     def drain(self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None) -> None:
-        """Refuses new sends, and finishes the rest."""
+        """Refuses new sends. The tasks that were already sent still run."""
         scope = self._scope(tenant, queue, task)
         controls.drain(self._store, scope)
         self._log("drain", **scope.filters)
@@ -219,7 +227,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         dry_run: bool = False,
         progress: Progress | None = None,
     ) -> int:
-        """``clear``, and aborts all that runs. Returns the count of both."""
+        """Cancels the waiting tasks, and fires the abort signal of the running ones. Returns the count of both."""
         scope = self._scope(tenant, queue, task)
         if dry_run:
             return self._count_waiting(scope) + removal.abort_running(self._store, scope, dry_run=True)
@@ -275,7 +283,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         return released
 
     def is_upgrading(self) -> bool:
-        """Whether the store is still open to the previous release."""
+        """Whether the previous release can still use this Redis, which it can until the upgrade is finished."""
         return any(self._upgrade.findings())
 
     def finish_upgrade(self) -> bool:
