@@ -1,6 +1,6 @@
 """Reads the facts of a run, and says what it did wrong."""
 
-from . import admissions, keys, outcomes, stalls, usage
+from . import admissions, costs, keys, outcomes, stalls, usage
 
 CHECKS = {
     "lost": outcomes.lost,
@@ -11,9 +11,11 @@ CHECKS = {
     "ignored revoke": outcomes.ignored_revokes,
     "wrong abort": outcomes.wrong_aborts,
     "wrong checkpoint": outcomes.wrong_checkpoints,
+    "never preempted": outcomes.never_preempted,
     "not refused": outcomes.not_refused,
     "over a rate": admissions.over_a_rate,
     "over a cap": admissions.over_a_cap,
+    "overspent": costs.overspent,
     "never bound": admissions.never_bound,
     "broken key": keys.broken_keys,
     "stalled": stalls.stalled,

@@ -1,4 +1,4 @@
-"""Ordered and unique tasks: what is sent, and the check that a key's runs are in order and apart.
+"""Ordered, unique and debounced tasks: what is sent, and the check that a key's runs are in order and apart.
 
 They have events of their own, since a duplicate rightly never runs.
 """
@@ -14,8 +14,13 @@ from tests.harness.admission import admitted_at, attempt_id
 
 from .limits import LEASE, RETRY_COUNTDOWN
 
-RULES = {"ordered": ct.Ordered(by="key"), "unique": ct.Unique(by="key")}
-TENANT, KEYS, AT_ONCE = "unlimited-keys", 4, 2
+QUIET, MAX_WAIT = 0.4, 1
+RULES = {
+    "ordered": ct.Ordered(by="key"),
+    "unique": ct.Unique(by="key"),
+    "debounce": ct.Debounce(QUIET, by="key", max_wait=MAX_WAIT),
+}
+TENANT, KEYS, AT_ONCE = "unlimited-keys", 3, 2
 
 
 def add_tasks(app, note):
@@ -28,10 +33,9 @@ def add_tasks(app, note):
         if not is_last:
             raise self.retry(countdown=RETRY_COUNTDOWN)
 
-    if app.conf.get("tenancy_backlog") != "broker":
-        options = {"base": ct.TenantTask, "bind": True, "shared": False, "ignore_result": True, "max_deliveries": 100}
-        for name, rule in RULES.items():
-            app.task(name=name, **{name: rule}, **options)(work)
+    options = {"base": ct.TenantTask, "bind": True, "shared": False, "ignore_result": True, "max_deliveries": 100}
+    for name, rule in RULES.items():
+        app.task(name=name, **{name: rule}, **options)(work)
 
 
 class KeyLoad:
@@ -49,6 +53,7 @@ class KeyLoad:
             try:
                 self._app.tasks[name].apply_async((key, number, retries), tenant=TENANT)
             except self._outages:
+                self._note("key send raised", task=name, key=key, number=number, began=began)
                 return
             self._note("key send", task=name, key=key, number=number, began=began)
 
@@ -93,11 +98,33 @@ def _missed(facts, last, runs):
         yield f"no run started after the last send, at {last.began:.3f}"
 
 
+def _stale(facts, last, runs):
+    if not facts.is_lost_write(last.began, inf) and not any(run.number >= last.number for run in runs):
+        yield f"no run had the arguments of the last send, {last.number}"
+
+
+def _early(facts, sends, runs):
+    """A run has the arguments of the last of its sends, and those began after the ones of the run before it."""
+    raised = [each for each in facts("key send raised") if (each.task, each.key) == (sends[0].task, sends[0].key)]
+    began = {send.number: send.began for send in (*sends, *raised)}
+    for before, number in itertools.pairwise([-1, *sorted({run.number for run in runs})]):
+        admitted = min(run.admitted for run in runs if run.number == number)
+        due = min(began[number] + QUIET, min(at for each, at in began.items() if each > before) + MAX_WAIT)
+        if admitted + 0.001 < due and not facts.is_lost_write(began.get(before, 0), admitted):
+            yield f"{number} started at {admitted:.3f}, before it was due at {due:.3f}"
+
+
+CHECKS = {
+    "ordered": _disorder,
+    "unique": lambda facts, sends, runs: _missed(facts, sends[-1], runs),
+    "debounce": lambda facts, sends, runs: (*_stale(facts, sends[-1], runs), *_early(facts, sends, runs)),
+}
+
+
 def broken_keys(facts):
     runs, sends = _runs_by_key(facts), defaultdict(list)
     for send in facts("key send"):
         sends[send.task, send.key].append(send)
     for (task, key), own in sends.items():
         ran = runs[task, key]
-        wrong = _disorder(facts, own, ran) if task == "ordered" else _missed(facts, own[-1], ran)
-        yield from (f"{task} key {key}: {text}" for text in (*_overlaps(facts, ran), *wrong))
+        yield from (f"{task} key {key}: {text}" for text in (*_overlaps(facts, ran), *CHECKS[task](facts, own, ran)))

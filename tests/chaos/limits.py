@@ -55,6 +55,8 @@ NAMED = {limit.name: limit for limit in LIMITS}
 
 LEASE = 2
 POOL_SIZE = 4
+#: The task that may be preempted, and after how long a wait.
+PREEMPTIBLE, PREEMPT_AFTER = "long", 0.1
 #: The default, which the load leaves alone.
 MAX_DELIVERIES = 3
 MAX_COUNTDOWN = 1

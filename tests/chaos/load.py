@@ -5,6 +5,7 @@ import itertools
 import random
 import time
 import uuid
+from functools import partial
 
 import redis
 from celery import chain, chord
@@ -12,8 +13,9 @@ from kombu.exceptions import EncodeError, OperationalError
 
 from celery_tenancy import InvalidTask
 
+from . import costs
 from .keys import KeyLoad
-from .limits import LARGEST_COST, LIMITS
+from .limits import LARGEST_COST, LIMITS, POOL_SIZE, PREEMPTIBLE
 
 OUTAGES = (OperationalError, redis.RedisError)
 UNLIMITED = ["unlimited-1", "unlimited-2", "unlimited-3"]
@@ -78,7 +80,7 @@ class Sender:
 class Load:
     def __init__(self, sender, seed, app, note):
         self._sender, self._dice = sender, random.Random(f"load {seed}")
-        self._revokes, self.invoices = [], []
+        self._app, self._revokes, self.invoices = app, [], []
         self._keys = KeyLoad(app, note, random.Random(f"keys {seed}"), OUTAGES)
 
     def _revoke_soon(self, sent):
@@ -123,6 +125,11 @@ class Load:
         else:
             send(tenant, {"task": dice.choice(["notify", "edit"]), "seconds": 0.02, "user": dice.choice(USERS)})
 
+    def _hog(self):
+        """One tenant's long tasks want every slot of the three workers."""
+        for _ in range(3 * POOL_SIZE + 2) if PREEMPTIBLE in self._app.tasks else ():
+            self._sender.send("unlimited-hog", {"task": PREEMPTIBLE, "pages": self._dice.randint(12, 20)})
+
     def _cost(self):
         return self._dice.randint(1, LARGEST_COST)
 
@@ -143,12 +150,17 @@ class Load:
         brief = [limit for limit in LIMITS if not limit.period or limit.period == 1]
         bursts = itertools.cycle(self._dice.sample(brief, len(brief)))
         sent, next_ordinary, next_occasional, next_burst = 0, 0, 0, 0
+        surges = itertools.cycle([self._hog, partial(costs.send_burst, self._app, self._dice, OUTAGES)])
+        next_surge = 0
         while sent < tasks or not faults_are_over.is_set():
             self._revoke_due()
             now = time.monotonic()
             if now >= next_burst:
                 self.burst(next(bursts))
                 next_burst = time.monotonic() + 1
+            elif now >= next_surge:
+                next(surges)()
+                next_surge = time.monotonic() + 2.5
             elif now >= next_occasional:
                 self._occasional()
                 self._keys.send_some()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from .limits import MAX_DELIVERIES, PATIENCE, RETRY_COUNTDOWN
+from .limits import MAX_DELIVERIES, PATIENCE, PREEMPTIBLE, RETRY_COUNTDOWN
 
 #: Redis keeps an eta in whole milliseconds.
 ROUNDING = 0.002
@@ -49,6 +49,10 @@ def _was_told_to_stop(facts, attempt):
     )
 
 
+def _stepped_aside(attempt):
+    return attempt.how == "preempted" and attempt.step.task == PREEMPTIBLE
+
+
 def _times_sent(facts, step, retries):
     """A task that runs again sends its retry or its next link again, and a member may complete its chord again."""
     if retries:
@@ -61,7 +65,10 @@ def repeated(facts):
     for step in facts.steps:
         for retries, count in Counter(each.retries for each in step.attempts).items():
             if count > 1:
-                struck = sum(facts.is_struck(each) or _was_told_to_stop(facts, each) for each in step.tries(retries))
+                struck = sum(
+                    facts.is_struck(each) or _was_told_to_stop(facts, each) or _stepped_aside(each)
+                    for each in step.tries(retries)
+                )
                 # The redelivery after a worker's death and the death itself are one cause.
                 deaths = sum(any(not kill.child for kill in facts.kills(each)) for each in step.tries(retries))
                 if count > _times_sent(facts, step, retries) + struck + max(redelivered[step.id] - deaths, 0):
@@ -151,6 +158,7 @@ def wrong_aborts(facts):
         has_cause = {
             "shutdown": lambda each: _was_told_to_stop(facts, each),
             "revoked": lambda each: facts.may_be_cancelled(each.step.send),
+            "preempted": _stepped_aside,
             "lease-lost": facts.is_struck,
         }.get(attempt.how)
         if has_cause and not has_cause(attempt):
@@ -162,10 +170,17 @@ def wrong_checkpoints(facts):
         for index, attempt in enumerate(step.attempts):
             earlier = step.attempts[:index]
             most = max((step.pages if each.last_page is None else each.last_page for each in earlier), default=0)
-            handed_on = earlier and earlier[-1].how == "shutdown" and not facts.is_struck(earlier[-1])
+            handed_on = earlier and earlier[-1].how in ("shutdown", "preempted") and not facts.is_struck(earlier[-1])
             least = earlier[-1].last_page if handed_on and not facts.losses(attempt) else 0
             if not least <= attempt.first_page <= most:
                 yield f"{attempt} resumed at page {attempt.first_page}, not between {least} and {most}"
+
+
+def never_preempted(facts):
+    """Then the run says nothing about preemption."""
+    long = [each for each in facts.attempts if each.step.task == PREEMPTIBLE]
+    if long and not any(map(_stepped_aside, long)):
+        yield f"none of {len(long)} runs stepped aside"
 
 
 def not_refused(facts):

@@ -17,8 +17,8 @@ from tests.harness.admission import admitted_at, attempt_id
 from tests.harness.fleet import configured_app
 from tests.harness.history import record
 
-from . import keys
-from .limits import LIMITS, PATIENCE, RETRY_COUNTDOWN, WEIGHTS, tier_of
+from . import costs, keys
+from .limits import LIMITS, PATIENCE, PREEMPT_AFTER, PREEMPTIBLE, RETRY_COUNTDOWN, WEIGHTS, tier_of
 
 PAGE_SECONDS = 0.1
 SHORTEST_PAUSE = 0.25
@@ -106,7 +106,7 @@ DEEDS = {deed.__name__: deed for deed in (kill_own_worker, run_subprocess, wait_
 
 def make_app(config):
     app = Celery("chaos", set_as_current=False)
-    app.conf.update(config, tenancy_tiers=tiers(), tenancy_tier_resolver=tier_of)
+    app.conf.update(config, tenancy_tiers=tiers(), tenancy_tier_resolver=tier_of, tenancy_preempt_after=PREEMPT_AFTER)
     app.worker_pid = os.getpid()
     note = partial(record, config["history"])
     report_worker(app, note)
@@ -140,7 +140,10 @@ def make_app(config):
     for name in {"plain", *(name for limit in LIMITS for name in limit.tasks)}:
         limits = [declare(limit) for limit in LIMITS if name in limit.tasks]
         app.task(name=name, base=ct.TenantTask, bind=True, shared=False, limits=limits)(work)
-    keys.add_tasks(app, note)
+    costs.add_task(app, note)
+    if app.conf.get("tenancy_backlog") != "broker":
+        app.task(name=PREEMPTIBLE, base=ct.TenantTask, bind=True, shared=False, preemptible=True)(work)
+        keys.add_tasks(app, note)
     return app
 
 

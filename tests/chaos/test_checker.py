@@ -258,6 +258,23 @@ def test_a_task_resumes_where_a_shutdown_stopped_it(story, page, found):
     assert story.found == found
 
 
+@pytest.mark.parametrize(
+    ("task", "how", "page", "found"),
+    [
+        ("long", "preempted", 3, set()),
+        ("long", "preempted", 2, {"wrong checkpoint"}),
+        ("long", "preempted", 4, {"wrong checkpoint"}),
+        ("plain", "preempted", 3, {"wrong abort", "repeated"}),
+        ("long", "returned", 3, {"never preempted", "repeated"}),
+    ],
+)
+def test_a_task_that_steps_aside_does_each_page_once(story, task, how, page, found):
+    step = story.send({"task": task, "pages": 8})
+    story.run(step, 1, seconds=1, how=how, last_page=3)
+    story.run(step, 3, worker="b", page=page, last_page=8)
+    assert story.found == found
+
+
 def test_nothing_of_a_refused_canvas_runs(story):
     story.run(story.send({}, {}, {}, is_chord=True, fate="refused", accepted=False)[0], 1)
     assert story.found == {"not refused"}

@@ -13,7 +13,7 @@ from collections import Counter
 from dataclasses import replace
 from math import inf
 
-from . import keys
+from . import costs, keys
 
 
 def _is_certain(facts, attempt, idle_at, id_uses):
@@ -32,6 +32,7 @@ def _bounds(facts, idle_at):
     most.update(each.tenant for each in facts("aborted") if each.attempt not in facts.by_id)
     most.update(step.tenant for step in facts.steps if facts.results.get(step.id, [None])[0] == "FAILURE")
     most.update(keys.TENANT for _ in facts("key start"))
+    most.update(costs.TENANT for _ in facts("cost start"))
     return least, most
 
 
