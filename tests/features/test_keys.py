@@ -66,6 +66,19 @@ def test_a_send_during_a_run_or_its_retry(shop, until, expected):
     assert values(runs + fleet.run(duration=20)) == expected
 
 
+def test_a_retry_is_no_survivor_until_start(shop):
+    @shop.task(bind=True, unique=Unique(by="tenant"))
+    def sync(self, account, value):
+        if value == 0 and not self.request.retries:
+            raise self.retry(countdown=10)
+
+    fleet = shop.open()
+    sync.delay("acme", 0)
+    fleet.run()
+    assert not sync.delay("acme", 1).duplicate
+    assert values(fleet.run(duration=20)) == [0, 1]
+
+
 def test_a_duplicate_that_is_due_sooner_brings_the_survivor_forward(shop):
     sync, fleet = echo(shop, unique=Unique(by="tenant")), shop.open()
     first = sync.apply_async(("acme", 1), countdown=600)
@@ -170,8 +183,22 @@ def test_a_task_that_something_follows_is_never_merged(shop):
     sync.delay("acme", 0)
     linked = chain(sync.si("acme", 1), sync.si("acme", 2))()
     joined = chord([sync.si("acme", 3), sync.si("acme", 4)], sync.si("acme", 5))()
-    assert sorted(values(fleet.run(duration=5))) == list(range(6))
+    sync.apply_async(("acme", 6), link=sync.si("acme", 7))
+    assert sorted(values(fleet.run(duration=5))) == list(range(8))
     assert (linked.get(timeout=5), joined.get(timeout=5)) == (2, 5)
+
+
+def test_a_task_that_a_running_task_sends_under_a_given_id_is_never_merged(shop):
+    sync = echo(shop, unique=Unique(by="tenant"))
+
+    @shop.task()
+    def parent(account):
+        return [sync.apply_async((account,), task_id=each).duplicate for each in (None, "given", None)]
+
+    fleet = shop.open()
+    result = parent.delay("acme")
+    assert "given" in [run.id for run in fleet.run()]
+    assert result.get(timeout=5) == [False, False, True]
 
 
 def test_a_debounce_waits_for_quiet_and_at_most_max_wait(shop):
@@ -235,7 +262,7 @@ def test_keys_wait_under_limits_and_pauses(shop):
     apply, fleet = echo(shop, ordered=Ordered(), limits=[RateLimit("2/m", algorithm="fixed")]), shop.open()
     fleet.tenancy.pause(tenant="acme")
     for value in range(5):
-        apply.delay("acme", value)
+        apply.apply_async(("acme", value), priority=9 - value)
     assert fleet.run() == []
     fleet.tenancy.resume(tenant="acme")
     assert values(fleet.run()) == [0, 1]
@@ -266,7 +293,7 @@ def test_arguments_that_make_no_key_are_refused(shop):
 
 
 @pytest.mark.parametrize("option", [{"unique": Unique()}, {"preemptible": True}])
-def test_the_broker_backlog_refuses_what_it_cannot_do(make_shop, option):
-    shop = make_shop(tenancy_backlog="broker")
+def test_the_broker_backlog_refuses_what_it_cannot_do(make_shop, redis_server, option):
+    shop = make_shop(tenancy_backlog="broker", broker_url=redis_server.url)
     with pytest.raises(ConfigurationError, match=f"{next(iter(option))} needs tenancy_backlog"):
         echo(shop, **option).delay("acme")

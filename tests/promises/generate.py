@@ -299,18 +299,31 @@ def corrected(dice):
     scenario.code.limits["tokens"] = Limit(dice.rate(30, 2 * DEAREST), by=dice.one_of(None, None, "user"), priced=True)
     for name, task in scenario.code.tasks.items():
         scenario.code.tasks[name] = replace(task, limits=(*task.limits, "tokens"))
-    return with_features(dice, scenario, costs=0.9)
+    return with_features(dice, scenario, costs=1)
+
+
+def refunded(dice):
+    """A few tenants wait at one budget with long windows, so that each refund must let a task start."""
+    rate = Rate(((dice.randint(3, 6) * DEAREST, 3000),), dice.one_of("sliding", "fixed", "smooth"))
+    code = Code({"free": Terms()}, {"task": Task(("tokens",))}, {"tokens": Limit(rate, priced=True)})
+    true_costs, tenants = dice.one_of((0, 2), (1, 2, 3), (0, 1, 2, 2, 15)), dice.randint(1, 3)
+    sends = [
+        Send(f"free-{n % tenants}", "task", dice.one_of(20, 300, 900), cost=DEAREST, true_cost=dice.choice(true_costs))
+        for n in range(60)
+    ]
+    return Scenario(code, [(["celery"], 8)] * dice.randint(1, 2), [(0, "send", sends)])
 
 
 def hogged(dice):
     """Long tasks that may be preempted fill the pool, and then other tenants come, some of them to a shut gate."""
-    named = {"limit": dice.limit()}
-    tasks = {"long": Task(preemptible=True), "firm": Task(), "gated": Task(("limit",))}
+    named = {"limit": dice.limit(), "single": Limit(cap=1)}
+    tasks = {"long": Task(preemptible=True), "firm": Task(), "gated": Task(("limit",)), "single": Task(("single",))}
     tiers = {"free": Terms(), "pro": Terms(dice.one_of(1, 5))}
     code = Code(tiers, tasks, named, scheduling=dice.one_of(WEIGHTED, WEIGHTED, ROUND_ROBIN, STRICT))
     queues, slots = QUEUES[: dice.one_of(1, 1, 2)], dice.randint(2, 4)
     hog = Send(f"{dice.choice(list(tiers))}-hog", "long", 15_000, stops_after=dice.one_of(0, 100, 1500))
-    actions = [(0, "send", [replace(hog, task="firm", takes=6000)] * dice.randint(0, 1) + [hog] * 2 * slots)]
+    actions = [(0, "send", [replace(hog, task="single", takes=6000), *[hog] * 2 * slots])]
+    actions.append((dice.randrange(1, 2000), "send", [Send("free-held", "single", 50)]))
     for number in range(dice.randint(2, 5)):
         tenant, at = f"{dice.choice(list(tiers))}-{number}", dice.randrange(1, 12_000)
         send = Send(tenant, dice.choice(list(tasks)), dice.one_of(50, 500, 4000), dice.choice(queues), cost=DEAREST)
@@ -328,7 +341,7 @@ def mixed(dice):
 KINDS = (
     *(limits, steered, deployed, shares, crowd, swarm, steered, deployed, starving, flood),
     *(limits, steered, deployed, shares, crowd, limits, pressing, deployed, starving, flood),
-    *(keyed, mixed, corrected, hogged, mixed, keyed, mixed, corrected, hogged, mixed),
+    *(keyed, mixed, corrected, hogged, mixed, keyed, mixed, corrected, hogged, refunded),
 )
 
 

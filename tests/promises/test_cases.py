@@ -95,6 +95,14 @@ def test_a_refund_frees_no_room_that_a_later_overrun_needs(play):
     assert 1900 <= play(Scenario(code, [(["celery"], 8)], actions)).runs[-1].at <= 2100
 
 
+@pytest.mark.parametrize("algorithm", ["sliding", "fixed"])
+def test_a_refund_to_a_window_that_is_over_frees_nothing(play, algorithm):
+    code = Code({"free": Terms()}, {"task": Task(("t",))}, {"t": Limit(Rate(((10, 1000),), algorithm), priced=True)})
+    slow, full = Send("free-1", "task", 1500, cost=10, true_cost=0), Send("free-1", "task", 1, cost=10)
+    played = play(Scenario(code, [(["celery"], 8)], [(0, "send", [slow, full, full])]))
+    assert [run.at // 100 for run in played.runs] == [0, 10, 20]
+
+
 def test_a_newcomer_takes_a_slot_of_a_tenant_that_is_behind_the_queues_clock(play):
     code = Code({"free": Terms(), "pro": Terms(5)}, {"long": Task(preemptible=True), "firm": Task()})
     actions = [
