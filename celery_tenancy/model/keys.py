@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
+
+from kombu.utils import json
+from kombu.utils.functional import maybe_list
 
 from .errors import ConfigurationError
 from .limits import Source, limit_name, sources
@@ -84,6 +88,17 @@ class Ordered(KeyRule):
 
     def terms(self, *, may_merge: bool) -> dict[str, Any]:
         return {"kind": self.option, "holds": self.on_failure == "hold"}
+
+
+def errbacks_mark(errbacks: Any) -> str | None:
+    """Sends merge only if they have the same mark, so that no errback is lost. With None, a send never merges."""
+    if not errbacks:
+        return ""
+    try:
+        text = json.dumps(maybe_list(errbacks), sort_keys=True)
+    except (TypeError, ValueError):
+        return None
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 def declared_rule(task: str, options: dict[str, object], *, keep_failed: bool) -> KeyRule | None:

@@ -12,7 +12,7 @@ from typing import Any
 from kombu.utils import json
 
 from .errors import ConfigurationError, InvalidTask, InvalidTenant
-from .keys import KeyRule
+from .keys import KeyRule, Ordered, errbacks_mark
 from .limits import Limit, RateLimit, Source, checked_cost, group_key
 from .rates import Rate
 from .tenants import tenant_id
@@ -181,7 +181,7 @@ class Plan:
         return call.arguments
 
     def key(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], tenant: str, *, may_merge: bool
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tenant: str, *, may_merge: bool, errbacks: Any = None
     ) -> dict[str, Any] | None:
         """A call's key, as ``lib/keys.lua`` reads it."""
         rule = self.key_rule
@@ -197,7 +197,11 @@ class Plan:
                 f"{self.task}: {rule.option} cannot make a key of these arguments ({error}). Name some with by=."
             ) from None
         digest = hashlib.blake2b(text.encode(), digest_size=15).digest()
-        return {"id": base64.urlsafe_b64encode(digest).decode(), **rule.terms(may_merge=may_merge)}
+        mark = errbacks_mark(errbacks) if may_merge and not isinstance(rule, Ordered) else None
+        return {
+            "id": base64.urlsafe_b64encode(digest).decode() + (mark or ""),
+            **rule.terms(may_merge=mark is not None),
+        }
 
     def require_redis_backlog(self) -> None:
         if option := self.key_rule.option if self.key_rule else self.preemptible and "preemptible":

@@ -81,6 +81,7 @@ class Capture:
     #: Whether the guards have allowed the call for ``_tenant`` already.
     _checked = False
     may_merge = False
+    _errbacks: Any = None
     job: Job | None = None
 
     def __init__(
@@ -101,15 +102,11 @@ class Capture:
         if task and (task._tenancy.key_rule or task._tenancy.preemptible):
             if self._backlog.in_broker:
                 task._tenancy.require_redis_backlog()
-            self.may_merge = not self._is_awaited(options)
+            self.may_merge, self._errbacks = not self._is_awaited(options), options.get("link_error")
 
     def _is_awaited(self, options: dict[str, Any]) -> bool:
         """Whether something follows the task, or a canvas that was sent earlier waits for this very id."""
-        if (
-            any(map(options.get, ("chain", "chord", "link", "link_error")))
-            or on_behalf_of_task.get()
-            or is_concluding()
-        ):
+        if any(map(options.get, ("chain", "chord", "link"))) or on_behalf_of_task.get() or is_concluding():
             return True
         is_frozen = self._batch.is_frozen if self._batch else options.get("task_id")
         return bool(is_frozen and self._extension.app.current_worker_task)
@@ -128,7 +125,7 @@ class Capture:
         return survivor_result(result, survivor_id) if survivor_id else result
 
     def _keyed(self, task: AbortableTask, job: Job, args: Any, kwargs: Any) -> Job:
-        job.key = task._tenancy.key(args, kwargs, job.lane.tenant, may_merge=self.may_merge)
+        job.key = task._tenancy.key(args, kwargs, job.lane.tenant, may_merge=self.may_merge, errbacks=self._errbacks)
         return job
 
     def _outline(self, task: AbortableTask, args: Any, kwargs: Any) -> Job:

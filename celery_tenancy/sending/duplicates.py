@@ -24,7 +24,7 @@ def known_duplicate(
     """The survivor's result, if Redis can tell without the message. Making that is most of what a send costs."""
     if app.current_worker_task or any(map(options.get, _NOT_PLAIN)):
         return None
-    key = plan.key(args, kwargs, tenant or "", may_merge=True)
+    key = plan.key(args, kwargs, tenant or "", may_merge=True, errbacks=options.get("link_error"))
     if not key or key["keeps_last"]:
         return None
     # Bad arguments are refused as in any send.

@@ -18,8 +18,8 @@ _waiting: WeakValueDictionary[tuple[int, str | None], WeakSet[Any]] = WeakValueD
 
 def _merging_key(task: Any, args: Any, kwargs: Any, tenant: str | None, options: dict[str, Any]) -> str | None:
     """Sends that share it become one task at the commit, and so spend one guard."""
-    may_merge = not any(map(options.get, ("chain", "chord", "link", "link_error", "task_id")))
-    key = task._tenancy.key(args, kwargs, tenant or "", may_merge=may_merge)
+    may_merge = not any(map(options.get, ("chain", "chord", "link", "task_id")))
+    key = task._tenancy.key(args, kwargs, tenant or "", may_merge=may_merge, errbacks=options.get("link_error"))
     return str(key["id"]) if key and "merges" in key else None
 
 

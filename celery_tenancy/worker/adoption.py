@@ -92,8 +92,10 @@ class Adoption:
         job = job_of(task, own, lane, costs)
         job.follows = headers.get(JOB)
         # Its sender cannot be told of a survivor, so a task that a canvas may be waiting for is never merged.
-        is_awaited = any((embedded or {}).values()) or headers.get("parent_id") or headers.get("group")
-        job.key = task._tenancy.key(args, kwargs, lane.tenant, may_merge=not is_awaited)
+        followers = dict(embedded or {})
+        errbacks = followers.pop("errbacks", None)
+        is_awaited = any(followers.values()) or headers.get("parent_id") or headers.get("group")
+        job.key = task._tenancy.key(args, kwargs, lane.tenant, may_merge=not is_awaited, errbacks=errbacks)
         if in_redis:
             properties = {name: message.properties.get(name) for name in ("correlation_id", "reply_to")}
             properties["priority"] = priority

@@ -3,6 +3,7 @@
 -- The sorted set `key:<id>` has a key's jobs in the order sent. All but the first are blocked, in their own lanes.
 -- A retry, or the replay of a failure that holds its key, takes the place of the job that it goes on from.
 -- The field 'k<id>' names the job that a duplicate merges into. There is no lock: a job's end frees its key.
+-- An id may go on with a mark of the job's errbacks. Jobs with different marks share the order, and do not merge.
 --
 -- job.extra.key has `id`, `kind` (for people), and any of
 --   merges        'start' or 'end': until when a further send is a duplicate
@@ -14,10 +15,10 @@ local records, store = require('lib.records'), require('lib.store')
 local lanes, jobs = require('lib.lanes'), require('lib.jobs')
 
 local call, work = redis.call, records.work
-local keys = {}
+local keys, UNMARKED = {}, 20
 
 local function order_key(id)
-  return records.prefix .. 'key:' .. id
+  return records.prefix .. 'key:' .. id:sub(1, UNMARKED)
 end
 
 local function has_started(job)

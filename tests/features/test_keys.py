@@ -201,6 +201,23 @@ def test_a_task_that_a_running_task_sends_under_a_given_id_is_never_merged(shop)
     assert result.get(timeout=5) == [False, False, True]
 
 
+def test_sends_merge_if_their_errbacks_are_the_same_and_else_take_turns(shop):
+    alerts = []
+    alert = shop.task(name="alert")(lambda account, whom: alerts.append(whom))
+
+    @shop.task(bind=True, unique=Unique())
+    def sync(self, account):
+        raise self.retry(countdown=10, max_retries=1)
+
+    fleet = shop.open()
+    errbacks = [alert.si("acme", whom) for whom in ("ann", "ann", "ann", "bob", "ann")]
+    sends = [sync.apply_async(("acme",), link_error=each) for each in (*errbacks, None, [errbacks[3]])]
+    assert [each.duplicate for each in sends] == [False, True, True, False, True, False, True]
+    runs = [run.id for run in fleet.run(throw=False, duration=60) if run.name == "sync"]
+    assert runs == [sends[index].id for index in (0, 0, 3, 3, 5, 5)]
+    assert alerts == ["ann", "bob"]
+
+
 def test_a_debounce_waits_for_quiet_and_at_most_max_wait(shop):
     reindex, fleet = echo(shop, debounce=Debounce(5, by="tenant", max_wait=20)), shop.open()
     began, runs = fleet.now, []
