@@ -25,9 +25,7 @@ MODEL = [
     ),
     Mutant(
         "model: a job starts beside its key's running one",
-        {
-            "if call('ZRANGE', order, '0', '0')[1] ~= number then": "local first = call('ZRANGE', order, '0', '0')[1]\nif first ~= number and not jobs.find(first).worker then"
-        },
+        {"'0')[1] ~= number then": "'0')[1] ~= number and not jobs.find(call('ZRANGE', order, 0, 0)[1]).worker then"},
         seed(25),
     ),
     Mutant("model: a retry goes to the back of its key", {"score or number, number": "number, number"}, seed(20)),
@@ -134,6 +132,16 @@ KEYS = [
         "test_a_task_that_something_follows_is_never_merged",
     ),
     Mutant(
+        "keys: sends with different errbacks are merged",
+        {"if not errbacks: return": "if True:\n        return"},
+        "test_sends_merge_if_their_errbacks_are_the_same_and_else_take_turns",
+    ),
+    Mutant(
+        "keys: sends with different errbacks run together",
+        {"id:sub(1, UNMARKED)": "id"},
+        "test_sends_merge_if_their_errbacks_are_the_same_and_else_take_turns",
+    ),
+    Mutant(
         "keys: a debounce has no deadline",
         {"math.min(quiet, job.extra.key.deadline or quiet)": "quiet"},
         "test_a_debounce_waits_for_quiet_and_at_most_max_wait",
@@ -188,9 +196,7 @@ COSTS = [
     ),
     Mutant(
         "costs: a refund goes past a debt",
-        {
-            "if amount >= 0 then debt = debt + amount": "if charged_at and amount < 0 then debt = 0 end\nif amount >= 0 then debt = debt + amount"
-        },
+        {"max(debt - refund_entries(entries, -amount, charged_at + length), 0)": "0"},
         "test_a_refund_frees_no_room_that_a_later_overrun_needs",
     ),
     Mutant(
@@ -239,9 +245,7 @@ CHAOS = [
     Mutant("chaos: true costs are ignored", {"(gate, cost - charged[name],": "(gate, 0,"}, Chaos("overspent")),
     Mutant(
         "chaos: a task that steps aside loses its checkpoint",
-        {
-            "if not asker then return end": "if not asker then return end\nredis.call('UNLINK', jobs.checkpoint_key(number))"
-        },
+        {"local asker = job.extra": "redis.call('UNLINK', jobs.checkpoint_key(number))\nlocal asker = job.extra"},
         Chaos("wrong checkpoint"),
     ),
 ]
