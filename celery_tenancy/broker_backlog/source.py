@@ -311,7 +311,11 @@ class BrokerSource:
             self._ledger.settle(grant, Failed.of(error))
             return
         attempt = BrokerAttempt(
-            self._ledger, grant, request, estimate, partial(self._shares.correct, delivery.queue, estimate)
+            self._ledger,
+            grant,
+            request,
+            estimate,
+            lambda ended: self._shares.correct(delivery.queue, estimate, ended.runtime or 0),
         )
         attempt.conclude, attempt.send_again = partial(self._conclude, message), partial(self._send_again, delivery)
         self._launcher.launch(attempt)

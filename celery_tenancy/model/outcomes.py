@@ -43,6 +43,10 @@ class Returned(Outcome):
     """Back to the place that it had, with no delivery spent."""
 
 
+class Unstarted(Outcome):
+    """It was claimed ahead, and found no slot in time. It goes back as if it had never been claimed."""
+
+
 class Requeued(Outcome):
     """It raised ``Reject(requeue=True)``."""
 

@@ -87,6 +87,8 @@ PATCHES = (
     Patch(BOOT, functional, "sleep", worker.sleep, worker.is_green),
     Patch(CONNECT, "pool", "flush", worker.flush_pool, worker.has_async_children),
     Patch(CONNECT, "pool._pool", "_event_process_exit", worker.on_child_exit, worker.has_async_children),
+    Patch(CONNECT, "pool._pool", "_create_write_handlers", worker.create_write_handlers, worker.has_async_children),
+    Patch(CONNECT, "pool._pool._result_handler", "_recv_message", worker.read_from_child, worker.has_async_children),
     Patch(CONNECT, "task_consumer.channel.qos", "can_consume", worker.can_consume, worker.disables_prefetch),
     Patch(CONNECT, "connection.transport", "_deliver", transport.deliver, transport.is_virtual),
     Patch(CONNECT, "connection", "drain_events", worker.drain_tasks, worker.blocks_on_redis),

@@ -21,12 +21,14 @@ class Settlement(NamedTuple):
     outcome: Outcome
     #: In milliseconds. None if the task did not start.
     runtime: float | None = None
+    #: For how long it had its slot, in milliseconds.
+    occupied: float = 0
 
 
 def _settlements(settlements: Sequence[Settlement]) -> list[tuple[object, ...]]:
     return [
-        (job, ticket, type(outcome).__name__, runtime or False, vars(outcome) or False)
-        for job, ticket, outcome, runtime in settlements
+        (job, ticket, type(outcome).__name__, runtime or False, vars(outcome) or False, occupied)
+        for job, ticket, outcome, runtime, occupied in settlements
     ]
 
 
@@ -88,6 +90,8 @@ class Claim(NamedTuple):
 
 class Claimed(NamedTuple):
     claims: list[Claim]
+    #: How many of the first claims may wait for a slot.
+    short: int
     #: Milliseconds until there may be more to do. None if Redis does not know this worker.
     wait: float | None
     #: Redis has this worker down as idle, and will wake it rather than another.
@@ -107,20 +111,22 @@ class Renewal(NamedTuple):
     announcements: Announcements
 
 
-def claim(store: Store, *, worker: Registration, serial: int, slots: int, settlements: Sequence[Settlement]) -> Call:
-    return store.prepare("worker/claim", (worker.id, serial, slots, _settlements(settlements)))
+def claim(
+    store: Store, *, worker: Registration, serial: int, slots: int, settlements: Sequence[Settlement], ahead: int = 0
+) -> Call:
+    return store.prepare("worker/claim", (worker.id, serial, slots, ahead, _settlements(settlements)))
 
 
 def claimed(call: Call, worker: str, serial: int = 0) -> Claimed:
     summary, *messages = call.reply()
-    rows, wait, asleep, *announcements = unpack(summary)
+    rows, short, wait, asleep, *announcements = unpack(summary)
     claims = []
     for index, (job, *granted, notes) in enumerate(rows):
         grant = Grant(worker, job, f"{serial}.{index}", *granted)
         if notes and "postponed" in notes:
             grant = grant._replace(postponed=notes.pop("postponed"))
         claims.append(Claim(grant, messages[index], **notes or {}))
-    return Claimed(claims, None if wait is False else wait, asleep, Announcements(*announcements))
+    return Claimed(claims, short, None if wait is False else wait, asleep, Announcements(*announcements))
 
 
 def start(

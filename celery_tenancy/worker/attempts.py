@@ -50,6 +50,8 @@ class Ledger:
         #: Each attempt as it starts, and again with its settlement as it ends, until its timings are counted.
         self.events: deque[tuple[Grant, Settlement | None]] = deque()
         self.on_first_event: Callable[[], None] = noop
+        #: Some outcome should not wait for the next claim of short tasks.
+        self.is_urgent = False
         #: It moves on only after a reply, so that a claim whose reply was lost is asked for again.
         self.claim_serial = 1
         #: Tickets that went back to Redis while the loop had stalled, and so must not start.
@@ -91,12 +93,15 @@ class Ledger:
         self, grant: Grant, outcome: Outcome, runtime: float | None = None, then: Callable[[], None] | None = None
     ) -> None:
         self.unsettled.append((Settlement(grant.job, grant.ticket, outcome, runtime), then))
+        self.is_urgent = True
 
     def next_page(self) -> Page:
         page: Page = []
+        self.is_urgent = False
         with contextlib.suppress(IndexError):
             while self.unsettled and len(page) < PAGE:
                 page.append(self.unsettled.popleft())
+            self.is_urgent |= len(page) == PAGE and bool(self.unsettled)
         return page
 
     @contextlib.contextmanager
@@ -116,7 +121,9 @@ class Ledger:
 
     def _close(self, page: Page) -> None:
         for settlement, then in page:
-            self.held.pop(settlement.ticket, None)
+            if attempt := self.held.pop(settlement.ticket, None):
+                # Else the two would be left to the garbage collector.
+                attempt.request.tenancy_attempt = None
             self._given_back.discard(settlement.ticket)
             if then:
                 then()
@@ -125,8 +132,8 @@ class Ledger:
 class AttemptHandle:
     """An attempt, as the worker's main process sees it. Its ``on_`` methods are the pool's callbacks."""
 
-    def __init__(self, ledger: Ledger, grant: Grant, request: Any, estimate: float, charge: Callable[[float], None]):
-        """``charge`` takes the runtime, in milliseconds."""
+    def __init__(self, ledger: Ledger, grant: Grant, request: Any, estimate: float, charge: Callable[[Settlement], None]):
+        """``charge`` hears how it ended."""
         self.ledger, self.grant, self.request, self.estimate, self._charge = ledger, grant, request, estimate, charge
         self._started = time.monotonic()
         self.has_started = self.is_over = False
@@ -138,19 +145,20 @@ class AttemptHandle:
         ledger.note(grant)
 
     def decide(self, outcome: Outcome, seconds: float | None = None) -> Settlement:
+        occupied = time.monotonic() - self._started
         if seconds is None and self.has_started:
-            seconds = time.monotonic() - self._started
+            seconds = occupied
         # Only an attempt with a runtime counts as a run, and a coarse clock may have measured none.
         runtime = None if seconds is None else max(seconds * 1000, 0.001)
-        settlement = self.settlement = Settlement(self.grant.job, self.grant.ticket, outcome, runtime)
+        settlement = self.settlement = Settlement(self.grant.job, self.grant.ticket, outcome, runtime, occupied * 1000)
         return settlement
 
     def end(self, outcome: Outcome, seconds: float | None = None) -> None:
         if not self.is_over:
             self.is_over = True
             settlement = self.decide(outcome, seconds)
-            self._charge(settlement.runtime or 0)
             self.ledger.unsettled.append((settlement, self.after_settling(outcome)))
+            self._charge(settlement)
             self.ledger.note(self.grant, settlement)
             self.ledger.on_end(self.request)
 

@@ -14,13 +14,13 @@ from celery.utils.functional import noop
 from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
 
-from ..model.outcomes import Failed, Refiled, Returned, Unreadable
+from ..model.outcomes import Completed, Failed, Postponed, Refiled, Returned, Unreadable, Unstarted
 from ..model.tenants import carried_tenant
 from ..sending.backlog import lane_of, rank_of
 from ..store import bodies, work
 from ..store.connection import Call, Store
 from ..store.messages import Envelope
-from ..store.work import Claim, Registration
+from ..store.work import Claim, Registration, Settlement
 from .attempts import AttemptHandle, Ledger, Page
 from .dispatcher import Dispatcher
 from .housekeeper import Housekeeper
@@ -53,15 +53,22 @@ class RedisSource:
         self._woken = self._behind = self._asleep = False
         #: What tasks have lately taken, in milliseconds.
         self._estimate = 10.0
+        self._ahead = dispatcher.ahead
+        #: Redis had all that the last call asked for.
+        self._has_more = False
 
     def wake(self) -> None:
         self._woken = True
         self._dispatcher.wake()
 
     def has_work(self) -> bool:
-        return self._woken or time.monotonic() >= self._claim_at
+        return bool(self._ahead.claims) or self._woken or time.monotonic() >= self._claim_at
 
     def due_at(self, free: int) -> float:
+        if self._ahead.claims and not (self._ledger.is_urgent or self._behind or self._asleep):
+            # The next ones are to arrive while these run, but a pool without threads would only wait for them.
+            runs_low = self._has_more and not self._dispatcher.runs_inline and self._ahead.runs_low
+            return self._not_before if runs_low else math.inf
         if self._behind or (self._ledger.unsettled and not self.settled_elsewhere(free)):
             return self._not_before
         if free or self._asleep:
@@ -71,40 +78,51 @@ class RedisSource:
     def flush(self) -> None:
         while self._ledger.unsettled or self._asleep:
             page = self._ledger.next_page()
-            self._receive(self._ask(0, page), 0, page)
+            self._receive(self._ask(0, 0, page), 0, page)
 
     def fill(self, free: int) -> None:
         if time.monotonic() >= self.due_at(free):
             free = self._dispatcher.occupancy.portion(free)
+            ahead = self._ahead.room if self._dispatcher.active else 0
             page = self._ledger.next_page()
-            call = self._ask(free, page)
-            self._dispatcher.pending.send(call, free, partial(self._take, call, free, page))
+            call = self._ask(free, ahead, page)
+            self._dispatcher.pending.send(call, free, partial(self._take, call, free, ahead, page))
 
-    def _take(self, call: Call, free: int, page: Page) -> None:
-        for claim in self._receive(call, free, page):
+    def _take(self, call: Call, free: int, ahead: int, page: Page) -> None:
+        claims, short = self._receive(call, free + ahead, page)
+        self._has_more = ahead > 0 and len(claims) >= free + ahead
+        start, settle, unstarted = self._start, self._ledger.settle, Unstarted()
+        self._ahead.add(
+            (partial(start, claim, self._note_short_end), partial(settle, claim.grant, unstarted))
+            for claim in claims[:short]
+        )
+        if ahead and len(claims) > short:
+            self._ahead.pause()
+        self._dispatcher.grant_ahead(free - len(claims[short:]))
+        for claim in claims[short:]:
             if claim.stale:
-                self._start(claim)
+                self._start(claim, self._note_end)
             else:
-                self._dispatcher.granted.append(partial(self._start, claim))
+                self._dispatcher.granted.append(partial(self._start, claim, self._note_end))
 
-    def _ask(self, free: int, page: Page) -> Call:
+    def _ask(self, free: int, ahead: int, page: Page) -> Call:
         self._woken, self._claim_at = False, 0
-        settlements = [settlement for settlement, _ in page]
+        serial, settlements = self._ledger.claim_serial, [settlement for settlement, _ in page]
         return work.claim(
-            self._store, worker=self._worker, serial=self._ledger.claim_serial, slots=free, settlements=settlements
+            self._store, worker=self._worker, serial=serial, slots=free, ahead=ahead, settlements=settlements
         )
 
-    def _receive(self, call: Call, free: int, page: Page) -> list[Claim]:
+    def _receive(self, call: Call, wanted: int, page: Page) -> tuple[list[Claim], int]:
         ledger = self._ledger
         try:
             with ledger.settling(page):
-                claims, wait, self._asleep, heard = work.claimed(call, self._worker.id, ledger.claim_serial)
+                claims, short, wait, self._asleep, heard = work.claimed(call, self._worker.id, ledger.claim_serial)
         except OperationalError:
             self._not_before = time.monotonic() + RETRY_SECONDS
             raise
         for claim in claims:
             ledger.held[claim.grant.ticket] = None
-        ledger.claim_serial += free > 0
+        ledger.claim_serial += wanted > 0
         self._behind = wait == 0
         if wait is None:
             self._claim_at = time.monotonic() + RETRY_SECONDS
@@ -113,9 +131,9 @@ class RedisSource:
             self._claim_at = time.monotonic() + wait / 1000
         if any(heard):
             self._housekeeper.announce(heard)
-        return claims
+        return claims, short
 
-    def _start(self, claim: Claim) -> None:
+    def _start(self, claim: Claim, on_end: Callable[[Settlement], None]) -> None:
         grant, message = claim.grant, None
         try:
             packed = bodies.read(self._store, claim.body) if claim.body else claim.message
@@ -138,13 +156,23 @@ class RedisSource:
             return
         if claim.alone:
             self._dispatcher.occupancy.isolate(request)
-        attempt = AttemptHandle(self._ledger, grant, request, self._estimate, self._note_runtime)
+        attempt = AttemptHandle(self._ledger, grant, request, self._estimate, on_end)
         if claim.preemptible:
             self.on_preemptible()
         self._launcher.launch(attempt)
 
-    def _note_runtime(self, milliseconds: float) -> None:
-        self._estimate += (milliseconds - self._estimate) / 8
+    def _note_short_end(self, settlement: Settlement) -> None:
+        self._estimate += ((settlement.runtime or 0) - self._estimate) / 8
+        self._ahead.ends.append(time.monotonic())
+        if type(settlement.outcome) is not Completed:
+            self._ledger.is_urgent = True
+            if type(settlement.outcome) is Postponed:
+                # What it waits for may hold the others back too.
+                self._ahead.give_back()
+
+    def _note_end(self, settlement: Settlement) -> None:
+        self._note_short_end(settlement)
+        self._ledger.is_urgent = True
 
     def _reject(self, claim: Claim, message: Any, error: Exception) -> None:
         if message is None:

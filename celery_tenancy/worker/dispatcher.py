@@ -19,6 +19,7 @@ from kombu.exceptions import OperationalError
 from ..app.extension import extension_of
 from ..compat import private
 from ..store.connection import Call
+from .ahead import LATEST_SECONDS, Ahead
 from .children import Children
 from .routine import Routine
 
@@ -165,6 +166,8 @@ class Dispatcher:
         self._ordinary: deque[Any] = deque()
         self._calls: deque[Callable[[], object]] = deque()
         self._odd_slot = 0
+        self.ahead = Ahead()
+        self._flusher_watches = False
         self.pump = Routine("The tenancy dispatcher", self._pump)
         self.pending = PendingCall(consumer.hub, self.pump.run_on_hub, waits=self.runs_inline)
         self.flusher = Routine("The tenancy flusher", self._flush_for_loop)
@@ -187,7 +190,9 @@ class Dispatcher:
 
     @property
     def _is_gathering(self) -> bool:
-        return self.active and not self._ordinary and self.occupancy.is_gathering(self._vacant, len(self.granted))
+        if self._ordinary or (self.children and self.ahead.claims):
+            return False
+        return self.active and self.occupancy.is_gathering(self._vacant, len(self.granted))
 
     def wake(self) -> None:
         if not self._is_gathering:
@@ -199,11 +204,18 @@ class Dispatcher:
     def _loop_cannot_report(self) -> bool:
         return not self.active or (self.runs_inline and bool(self.occupancy.busy))
 
-    def _flush_for_loop(self) -> None:
+    def _flush_for_loop(self) -> float | None:
         """A flush takes the worker off the idle list, so the loop must ask again if it has come back meanwhile."""
-        if self._loop_cannot_report:
+        self._flusher_watches = False
+        can_wait = self.active and time.monotonic() < self.ahead.late_at < math.inf
+        if self._loop_cannot_report and not can_wait:
             self.flush()
             self.pump.poke()
+        elif self.runs_inline and (self.ahead.claims or self.pump.is_working):
+            # One of the short tasks may turn out to be long, and hold up the others and the reports.
+            self._flusher_watches = True
+            return LATEST_SECONDS / 2
+        return None
 
     def call_soon(self, call: Callable[[], object]) -> None:
         """For what must run where the broker's connection is used."""
@@ -219,7 +231,13 @@ class Dispatcher:
         if self.children and self.children.most_tasks and self.active and request in self.occupancy.busy:
             self.children.count_task(request.worker_pid)
         self.occupancy.vacate(request)
-        self.wake()
+        if self.children and self.ahead.claims and not self._ordinary and self._free and (start := self.ahead.take()):
+            # A child's report comes on the loop, so its next task need not wait for a round.
+            start()
+            if not self.pending and self.sources[0].due_at(0) <= time.monotonic():
+                self.pump.poke()
+        else:
+            self.wake()
 
     def offer(self, request: Any) -> None:
         """Takes the place of Celery's ``on_task_request`` for ordinary tasks."""
@@ -235,6 +253,7 @@ class Dispatcher:
         self._ordinary.clear()
 
     def flush(self) -> None:
+        self.ahead.give_back()
         for source in self.sources:
             source.flush()
 
@@ -242,11 +261,14 @@ class Dispatcher:
         """Ends the call that is under way. Once the dispatcher is inactive, what it granted goes back."""
         with contextlib.suppress(OperationalError):
             self.pending.finish()
+        self.ahead.give_back()
         self._start_granted()
 
     def _pump(self) -> float:
         self.rounds += self.active
         self.run_calls()
+        if not self.active or time.monotonic() >= self.ahead.late_at:
+            self.ahead.give_back()
         try:
             if time.monotonic() >= self.pending.due_at:
                 self.pending.finish()
@@ -255,7 +277,17 @@ class Dispatcher:
                 self._fill()
         finally:
             self._start_granted()
+        while self.runs_inline and self.active and not (self._ordinary or self._calls) and (start := self.ahead.take()):
+            start()
         return max(self._due_at() - time.monotonic(), 0)
+
+    def grant_ahead(self, most: int) -> None:
+        if self.runs_inline and self.ahead.claims and not self._flusher_watches:
+            self._flusher_watches = True
+            self.flusher.poke()
+        while most > 0 and (start := self.ahead.take()):
+            self.granted.append(start)
+            most -= 1
 
     def _fill(self) -> None:
         if self._ordinary and (share := self._free):
@@ -263,6 +295,8 @@ class Dispatcher:
                 self._odd_slot ^= share % 2
                 share = (share + self._odd_slot) // 2
             self._start_ordinary(share)
+        if self.ahead.claims:
+            self.grant_ahead(self._free)
         try:
             for _ in self.sources:
                 if not self.pending:
@@ -279,10 +313,11 @@ class Dispatcher:
             return min(self.occupancy.gather_until, self.pending.due_at)
         if self._calls:
             return 0
-        if self.pending:
-            return self.pending.due_at
         free = self._free
-        due_at = min(source.due_at(free) for source in self.sources)
+        ready_at = 0 if free and self.ahead.claims else self.ahead.late_at
+        if self.pending:
+            return min(self.pending.due_at, ready_at)
+        due_at = min(ready_at, *(source.due_at(free) for source in self.sources))
         if self.children and free < self._vacant and self.children.are_changing(len(self.occupancy.busy)):
             return min(due_at, time.monotonic() + CHILD_SECONDS)
         return due_at

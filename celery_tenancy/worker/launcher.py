@@ -56,7 +56,8 @@ def run_in_child(
 
 
 def _note_termination(request: Any, terminated: bool, signum: Any) -> None:
-    request.tenancy_attempt.termination = Cancelled(terminated, signum and int(signum))
+    if request.tenancy_attempt:
+        request.tenancy_attempt.termination = Cancelled(terminated, signum and int(signum))
 
 
 class Launcher:
@@ -140,8 +141,8 @@ class Launcher:
             correlation_id=request.id,
         )
         private.remember_job(request, job)
-        if (children := self._dispatcher.children) and children.autoscaler:
-            children.keep_up(len(self._dispatcher.occupancy.busy))
+        if job is not None and self._dispatcher.children:
+            self._dispatcher.children.on_job(job, len(self._dispatcher.occupancy.busy))
         return job is not None
 
     def _announce(self, request: Any) -> None:

@@ -45,7 +45,7 @@ class Routine:
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
         os.set_blocking(self._writer, False)
-        self.poked = self.stopped = self._failing = self._working = False
+        self.poked = self.stopped = self._failing = self.is_working = False
         self._hub: Any = None
         self._timer: Any = None
         self._timer_at = math.inf
@@ -60,7 +60,7 @@ class Routine:
         self.stopped = True
         self.poke()
         deadline = time.monotonic() + STOP_SECONDS
-        while self._working and time.monotonic() < deadline:
+        while self.is_working and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def close(self) -> None:
@@ -73,11 +73,11 @@ class Routine:
         """Runs ``work`` once."""
         with contextlib.suppress(BlockingIOError):
             os.read(self._reader, 4096)
-        self.poked, self._working = False, True
+        self.poked, self.is_working = False, True
         try:
             return None if self.stopped else self._work()
         finally:
-            self._working = False
+            self.is_working = False
 
     def run(self) -> float | None:
         """Like ``step``, but an error is logged, and leads to another try."""

@@ -5,6 +5,7 @@
 --   starts                               the rate limits task starts, so its windows get slack
 --   changes_at                           when an override of it ends
 --   kept                                 room that it keeps for another job
+--   part, delay                          how much of the rate may be used, and how late the task may start
 local store, states = require('lib.store'), require('lib.gate_states')
 
 local min, max, NEVER, NONE = math.min, math.max, store.NEVER, {}
@@ -13,7 +14,7 @@ local min, max, NEVER, NONE = math.min, math.max, store.NEVER, {}
 local admission = { IMPOSSIBLE = 2 * NEVER }
 
 function admission.slack(gate, period)
-  return gate.starts and min(period * 0.015, 100) or 0
+  return gate.starts and min(period * 0.015, 100) + (gate.delay or 0) or 0
 end
 
 -- Leaves gate.left, gate.ends and gate.after for the caller.
@@ -23,6 +24,7 @@ function admission.rate_wait(gate, count)
   local longest, after, least_left, last_end = 0, {}, NEVER, 0
   for index = 1, #rate.windows do
     local limit, period, name = unpack(rate.windows[index])
+    limit = limit * (gate.part or 1)
     if cost > limit then return admission.IMPOSSIBLE end
     local measure, slack = algorithms[name == 'month' and name or rate.algorithm], admission.slack(gate, period)
     local wait, left, ends, charged = measure(now, windows[name] or '', limit, period, cost, slack, rate.burst)

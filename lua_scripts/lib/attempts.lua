@@ -22,9 +22,9 @@ end
 
 -- Counts `count` jobs of the lane as running, under gates that have admitted them. Returns what each of
 -- them then holds, if anything: the `slots` of concurrency limits, and what rate limits `charged`.
-function attempts.occupy(worker, lane, gates, count)
+function attempts.occupy(worker, lane, gates, count, is_ahead)
   local queue, holds = queues.open(lane.queue), nil
-  fair.start(queue, tenants.of(lane), count)
+  fair.start(queue, tenants.of(lane), count, is_ahead)
   tenants.count(lane, 'running', count)
   queue.running, worker.running = queue.running + count, worker.running + count
   for index = 1, #gates do
@@ -77,10 +77,23 @@ local function release(worker, number, job, lane, tally, has_run)
   if worker.isolation and worker.isolation.ticket == job.ticket then worker.isolation = nil end
 end
 
+-- `ahead` has the `count` of some of the lane's jobs that were claimed ahead by this `group`, for how long they have
+-- `occupied` slots, and for how long they have been `held`.
+function attempts.catch_up(lane, ahead)
+  local queue, flow, tenant = queues.open(lane.queue), tenants.of(lane)
+  local share = ahead.group and queue.shares[ahead.group]
+  fair.catch_up(queue, flow, ahead.count, ahead.occupied)
+  if share and share.member then fair.catch_up(queues.open_group(ahead.group), share, ahead.count, ahead.occupied) end
+  tenant.used, tenant.used_at = math.max(tenants.usage(tenant) - ahead.held + ahead.occupied, 0), store.now
+end
+
 -- What the lane's attempts hold together. `tally` has their count, and the number and runtime of those that started.
 local function vacate(worker, lane, tally)
   local queue, flow, tenant = queues.open(lane.queue), tenants.of(lane)
   local count, runtime = tally.count, tally.runs > 0 and tally.runtime / tally.runs or nil
+  for _, ahead in pairs(tally.ahead or NONE) do
+    attempts.catch_up(lane, ahead)
+  end
   fair.stop(queue, flow, count, runtime)
   for group, in_group in pairs(tally.groups or NONE) do
     local share = queue.shares[group]
@@ -94,6 +107,13 @@ local function vacate(worker, lane, tally)
   if queue.limits then states.revisit('queue:' .. lane.queue) end
 end
 
+local function tally_ahead(tally, job, occupied)
+  tally.ahead = tally.ahead or {}
+  local ahead = tally.ahead[job.group or ''] or { group = job.group, count = 0, occupied = 0, held = 0 }
+  tally.ahead[job.group or ''], ahead.count = ahead, ahead.count + 1
+  ahead.occupied, ahead.held = ahead.occupied + (occupied or 0), ahead.held + store.now - job.started
+end
+
 -- The job has ended, and Celery has its result.
 function attempts.finish(number, job, lane, state)
   if state then finished.add(job.id, number, lane, state) end
@@ -101,7 +121,8 @@ function attempts.finish(number, job, lane, state)
   jobs.erase(number, job)
 end
 
--- Each settlement is { job, ticket, outcome's name, runtime or false, outcome's fields }. A stale one does nothing.
+-- Each settlement is { job, ticket, outcome's name, runtime or false, outcome's fields, milliseconds in its slot }.
+-- A stale one does nothing.
 -- `crowd` is how many attempts a death among them took with it.
 function attempts.settle(worker, settlements, crowd)
   local fields, tallies, others, deaths = {}, {}, {}, 0
@@ -112,7 +133,7 @@ function attempts.settle(worker, settlements, crowd)
   end
   records.prefetch(records.work, fields)
   for index = 1, #settlements do
-    local number, ticket, name, runtime = unpack(settlements[index])
+    local number, ticket, name, runtime, _, occupied = unpack(settlements[index])
     local job = jobs.find(number)
     if job and job.worker == worker.id and job.ticket == ticket then
       local lane, is_plain = lanes.open(job.lane), job.extra == jobs.NO_EXTRA
@@ -125,8 +146,9 @@ function attempts.settle(worker, settlements, crowd)
         tally.groups = tally.groups or {}
         tally.groups[job.group] = (tally.groups[job.group] or 0) + 1
       end
+      if job.ahead then tally_ahead(tally, job, occupied) end
       if not is_plain then release(worker, number, job, lane, tally, runtime) end
-      job.worker, job.ticket, job.started, job.group = nil, nil, nil, nil
+      job.worker, job.ticket, job.started, job.group, job.ahead = nil, nil, nil, nil, nil
       if name == 'Completed' and not job.extra.retry_job then
         tally.completed = tally.completed + 1
         attempts.finish(number, job, lane, 'COMPLETED')

@@ -4,7 +4,8 @@
 -- uses it, over its weight. Time during which the line was empty costs nothing, as nobody wanted it.
 --
 -- line:    key, by_time, clock, wanted (milliseconds with somebody in line), seen_at, picked_at, size, weight, turn
--- account: member, clock, mark (the line's `wanted` when it last paid), running, estimate, weight, band, turn, in_line
+-- account: member, clock, mark (the line's `wanted` when it last paid), running, estimate, weight, band, turn, in_line,
+--          ahead (those of `running` that pay only as they end)
 local records, store = require('lib.records'), require('lib.store')
 
 local call, max = redis.call, math.max
@@ -29,12 +30,16 @@ local function move(line, account)
   end
 end
 
+local function paying(account)
+  return max(account.running - (account.ahead or 0), 0)
+end
+
 -- Tasks under way count in advance, or one account would take every free slot before it had paid for any.
 local function score(line, account)
   if account.aside then return ASIDE end
   if not line.by_time then return string.format('%d', account.band * BAND + account.turn) end
-  local ahead = account.running * (account.estimate or line.estimate) / account.weight
-  return string.format('%d', math.min((account.clock + ahead) * 1000, 8e18))
+  local advance = paying(account) * (account.estimate or line.estimate) / account.weight
+  return string.format('%d', math.min((account.clock + advance) * 1000, 8e18))
 end
 
 local function flush(line)
@@ -58,7 +63,7 @@ end
 local function accrue(line, account)
   if line.size > 0 then line.wanted = line.wanted + store.now - line.seen_at end
   line.seen_at = store.now
-  local used = account.running * (line.wanted - account.mark)
+  local used = paying(account) * (line.wanted - account.mark)
   account.mark = line.wanted
   if used > 0 then charge(line, account, used) end
   return used
@@ -109,11 +114,20 @@ function fair.reweigh(line, account, weight, band)
   move(line, account)
 end
 
-function fair.start(line, account, count)
+function fair.start(line, account, count, is_ahead)
   accrue(line, account)
+  if is_ahead then account.ahead = (account.ahead or 0) + count end
   line.clock, line.picked_at, line.turn = max(line.clock, account.clock), store.now, line.turn + 2
   charge(line, account, count * LEAST)
   account.running, account.turn = account.running + count, line.turn
+  move(line, account)
+end
+
+-- Jobs that were claimed ahead pay for the milliseconds that they have had slots. From now on they pay as others do.
+function fair.catch_up(line, account, count, milliseconds)
+  accrue(line, account)
+  account.ahead = (account.ahead or 0) > count and account.ahead - count or nil
+  if line.size > 0 then charge(line, account, milliseconds) end
   move(line, account)
 end
 

@@ -1,4 +1,5 @@
 -- A job is one send of a task. It waits in a lane, or runs under a worker's `ticket`, until it ends.
+-- One that was claimed `ahead` pays for its worker time only as it ends, since it may first wait for a slot.
 --
 -- job.extra has what few jobs need:
 --   costs, stamps, retry, expires  from the sender
@@ -22,7 +23,7 @@ local NO_EXTRA = {}
 local jobs = { NO_EXTRA = NO_EXTRA }
 
 local function decode(packed)
-  local id, lane, place, deliveries, worker, ticket, started, group, extra = cmsgpack.unpack(packed)
+  local id, lane, place, deliveries, worker, ticket, started, group, extra, ahead = cmsgpack.unpack(packed)
   return {
     id = id,
     lane = lane,
@@ -33,6 +34,7 @@ local function decode(packed)
     started = started,
     group = group,
     extra = extra or NO_EXTRA,
+    ahead = ahead,
   }
 end
 
@@ -46,7 +48,8 @@ local function encode(job)
     job.ticket,
     job.started,
     job.group,
-    job.extra ~= NO_EXTRA and job.extra or nil
+    job.extra ~= NO_EXTRA and job.extra or nil,
+    job.ahead
   )
 end
 

@@ -77,6 +77,8 @@ local function put_back(number, job, lane)
   if job.extra.expires then jobs.set_expiry(number, job, lane) end
 end
 
+outcomes.Unstarted = put_back
+
 function outcomes.Returned(number, job, lane)
   jobs.note(number, job, 'redelivered', true)
   put_back(number, job, lane)

@@ -11,11 +11,12 @@ local MOST_STEPS, MOST_BYTES, MOST_TRIES, VISITS_A_PICK = 60, 262144, 16, 8
 -- How often a job that costs more than a lowered limit allows is looked at again.
 local FIRST_RECHECK, LONGEST_RECHECK = 5000, 300000
 -- In milliseconds of tiny tasks.
-local TURN = 2
+local TURN, TURN_AHEAD = 2, 8
 
 local picking = {}
 
--- `claim` has the worker, its group, the serial, the free slots, and so far: rows, messages, bytes and steps.
+-- `claim` has the worker, its group, the serial, the free slots, how many more it may take `ahead`, and so far: rows,
+-- messages, bytes, and how many of the first rows are `short`, as `lib.ahead` allows.
 function picking.deliver(claim, number, job, lane, tier)
   local extra, message, index = job.extra, jobs.message(number), #claim.rows + 1
   local notes = extra ~= jobs.NO_EXTRA
@@ -31,20 +32,22 @@ function picking.deliver(claim, number, job, lane, tier)
   local for_worker, for_limit = attempts.waits(job, lane.woken_at)
   claim.rows[index] = { number, lane.queue, lane.tenant, tier, job.started, for_worker, for_limit, notes }
   claim.messages[index + 1], claim.bytes = message, claim.bytes + #message
+  if job.ahead then claim.short = index end
 end
 
 -- Hands out the lane's first `count` jobs. `first` has their numbers, and that of the next one, with their places.
 -- With no `task`, which is its policy, the job is only to be filed again.
 local function hand_out(claim, lane, first, count, gates, tier, task)
-  local is_stale = not task
+  local is_stale, is_ahead = not task, claim.ahead > 0 or nil
   local worker, group = claim.worker, claim.group
-  if group then fair.start(group, queues.share(group, lane.queue), count) end
-  local holds = attempts.occupy(worker, lane, gates, count)
+  if group then fair.start(group, queues.share(group, lane.queue), count, is_ahead) end
+  local holds = attempts.occupy(worker, lane, gates, count, is_ahead)
   lanes.remove_first(lane, count, first[2 * count + 1], tonumber(first[2 * count + 2]))
   for index = 1, count do
     local number, ticket = first[2 * index - 1], claim.ticket_prefix .. #claim.rows
     local job = jobs.find(number)
     attempts.begin(worker, ticket, number, job, holds, group and group.id)
+    job.ahead = is_ahead
     if is_stale or job.extra.stale then jobs.note(number, job, 'stale', is_stale) end
     if task and task.preemptible then require('lib.preemption').enlist(number, job, lane) end
     picking.deliver(claim, number, job, lane, tier)
@@ -56,22 +59,47 @@ end
 -- as fit in TURN, while that stays a small part of one round of the tenants.
 local function turn_length(claim, queue, flow, lane)
   if not (queue.by_time and flow.only) or lane.kind or lane.turn or store.upgrading then return 1 end
-  local length = math.min(TURN / (flow.estimate or queue.estimate), queue.size / 8, claim.free, lane.waiting)
+  local most = claim.ahead > 0 and claim.free + claim.ahead or math.min(queue.size / 8, claim.free)
+  local length = math.min((claim.ahead > 0 and TURN_AHEAD or TURN) / (flow.estimate or queue.estimate), most, lane.waiting)
   return length < 2 and 1 or math.floor(length)
 end
 
 -- Reads the lane's first jobs. Returns them, and how many of them can be admitted as one.
-local function read_first(lane, most)
+local function read_first(lane, most, suits)
   local first, fields = redis.call('ZRANGE', lanes.key(lane), '0', string.format('%d', most), 'WITHSCORES'), {}
   for index = 1, most do
     fields[2 * index - 1], fields[2 * index] = 'j' .. first[2 * index - 1], 'm' .. first[2 * index - 1]
   end
   records.prefetch(records.work, fields)
   for index = 1, most do
-    local extra = jobs.find(first[2 * index - 1]).extra
-    if extra.costs or extra.expires or extra.body then return first, math.max(index - 1, 1) end
+    if not suits(jobs.find(first[2 * index - 1])) then return first, index - 1 end
   end
   return first, most
+end
+
+local function is_like_others(job)
+  return not (job.extra.costs or job.extra.expires or job.extra.body)
+end
+
+local function reweigh(queue, flow, terms)
+  if terms.weight ~= flow.weight then
+    fair.reweigh(queue, flow, terms.weight, rules.band(rules.of(queue.name), terms.weight))
+  end
+end
+
+-- Hands out some of the lane's jobs and returns true, or changes nothing.
+local function try_ahead(claim, queue, flow, lane)
+  local ahead = require('lib.ahead')
+  if not (ahead.suits_lane(queue, flow, lane) and policies.agrees(claim.worker.policy, queue, lane.task)) then return end
+  local first, count = read_first(lane, turn_length(claim, queue, flow, lane), ahead.suits_job)
+  if count == 0 or lane.shape ~= policies.in_force(queue, lane.task).shape then return end
+  local gates, terms, has_line, task = gates_of(lane, jobs.find(lane.head))
+  count = (has_line or task.preemptible) and 0 or ahead.admit(gates, count)
+  if count == 0 then return end
+  reweigh(queue, flow, terms)
+  hand_out(claim, lane, first, count, gates, terms.name, task)
+  claim.free, claim.ahead = math.max(claim.free - count, 0), claim.ahead - math.max(count - claim.free, 0)
+  return true
 end
 
 local function put_off_too_costly(lane, number, job, gate)
@@ -84,9 +112,7 @@ end
 local function try_gates(claim, queue, flow, lane, first, count)
   local job = jobs.find(lane.head)
   local gates, terms, has_line, task = gates_of(lane, job)
-  if terms.weight ~= flow.weight then
-    fair.reweigh(queue, flow, terms.weight, rules.band(rules.of(queue.name), terms.weight))
-  end
+  reweigh(queue, flow, terms)
   local lined, shut, reason, wait = has_line and require('lib.turns').gate_with_line(gates, lane), nil, nil, nil
   for index = 1, #gates do
     local rate = gates[index].rate
@@ -122,7 +148,7 @@ local function try(claim, queue, flow, lane)
   elseif lane.kind == 'alone' and not is_stale and not require('lib.suspects').may_start(claim.worker) then
     return require('lib.lines').park_aside(lane, require('lib.suspects').gate_id(queue.name), '')
   end
-  local first, count = read_first(lane, is_stale and 1 or turn_length(claim, queue, flow, lane))
+  local first, count = read_first(lane, is_stale and 1 or turn_length(claim, queue, flow, lane), is_like_others)
   local job = jobs.find(lane.head)
   if job.extra.expires and job.extra.expires <= store.now then
     require('lib.endings').withdraw(lane.head, job, 'expired')
@@ -132,7 +158,7 @@ local function try(claim, queue, flow, lane)
     -- The worker works out its new lane, which takes none of its slots.
     hand_out(claim, lane, first, 1, NONE, flow.tier)
   else
-    return try_gates(claim, queue, flow, lane, first, count)
+    return try_gates(claim, queue, flow, lane, first, math.max(count, 1))
   end
 end
 
@@ -172,14 +198,18 @@ local function next_queue(claim)
 end
 
 local function take_turn(claim, queue, owed)
-  local lane = queue.sides and look_at_sides(claim, queue)
+  local lane = queue.sides and claim.free > 0 and look_at_sides(claim, queue)
   if not lane and claim.worker.isolation and claim.worker.isolation.queue then return end
   local flow = lane and lane.flow or owed or queue.size > 0 and fair.first(queue, tenants.load_flow)
   if not flow then
     claim.passed[#claim.passed + 1], claim.is_exhausted = queue, true
     return claim.group and fair.set_aside(claim.group, queues.share(claim.group, queue.name))
   end
-  if not try(claim, queue, flow, lane or lanes.open(flow.only or require('lib.lines').first_ready(queue, flow))) then
+  lane = lane or lanes.open(flow.only or require('lib.lines').first_ready(queue, flow))
+  if claim.ahead > 0 and try_ahead(claim, queue, flow, lane) then return end
+  -- What comes after this job in the fair order must not overtake it, or wait behind it in the worker.
+  claim.ahead = 0
+  if claim.free > 0 and not try(claim, queue, flow, lane) then
     fair.charge_try(queue, flow)
     flow.tries = (flow.tries or 0) + 1
     if flow.tries >= MOST_TRIES then
@@ -197,12 +227,13 @@ function picking.fill(claim)
   end
 
   claim.passed = {}
+  if worker.isolation or attempts.owed[1] then claim.ahead = 0 end
   while true do
     local visits = states.due[1] and require('lib.turns').visit_due(VISITS_A_PICK, has_free_worker) or 0
-    if claim.free == 0 then return 'full' end
+    if claim.free + claim.ahead == 0 then return 'full' end
     local apart = worker.isolation and require('lib.suspects').wait(worker)
     if apart then return apart end
-    if steps >= MOST_STEPS or claim.bytes >= MOST_BYTES then return 0 end
+    if steps >= MOST_STEPS or claim.bytes >= MOST_BYTES then return claim.free > 0 and 0 or 'full' end
     if visits > 0 and claim.is_exhausted then
       for _, queue in ipairs(claim.group and claim.passed or NONE) do
         fair.bring_back(claim.group, queues.share(claim.group, queue.name))
@@ -210,7 +241,7 @@ function picking.fill(claim)
       claim.passed, claim.is_exhausted = {}, false
     end
     local queue, owed = next_queue(claim)
-    if not queue and visits == 0 then return claim.has_more and 0 or 'empty' end
+    if not queue and visits == 0 then return claim.free == 0 and 'full' or claim.has_more and 0 or 'empty' end
     if queue then take_turn(claim, queue, owed) end
     steps = steps + visits + 1
   end

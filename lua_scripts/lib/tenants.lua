@@ -58,7 +58,7 @@ end
 
 local function decode_flow(packed, id)
   local waiting, tier, token, max_backlog, held, scheduled, blocked, running, lanes, clock, mark, turn, weight, band,
-    era, only, estimate, asked_at =
+    era, only, estimate, asked_at, ahead =
     unpack_all(packed)
   return {
     member = id:sub(id:find('\0', 1, true) + 1),
@@ -80,6 +80,7 @@ local function decode_flow(packed, id)
     only = only,
     estimate = estimate,
     asked_at = asked_at,
+    ahead = ahead,
     in_line = lanes > 0,
   }
 end
@@ -103,7 +104,8 @@ local function encode_flow(flow)
     flow.era,
     flow.only,
     flow.estimate,
-    flow.asked_at
+    flow.asked_at,
+    flow.ahead
   )
 end
 

@@ -2,14 +2,15 @@
 -- Settles a worker's finished attempts, then fills its free slots in fair order.
 -- A resend gets the same attempts back, and charges nothing twice.
 --
--- request: { worker, serial, free slots, settlements }
--- Returns { rows, wait, is asleep, holds, pauses, has endings }, then each row's message.
+-- request: { worker, serial, free slots, how many more it would take ahead, settlements }
+-- Returns { rows, short, wait, is asleep, holds, pauses, has endings }, then each row's message.
 --   rows  { job, queue, tenant, tier, admitted at, wait for a worker, wait for a limit, notes }
 --         A row's ticket is "<serial>.<its index>"
+--   short how many of the first rows may wait for a slot; see `lib.ahead`
 --   wait  milliseconds until there may be more to do; false if the worker is not registered
 local records = require('lib.records')
 
-local worker_id, serial, free, settlements = unpack(cmsgpack.unpack(ARGV[1]))
+local worker_id, serial, free, ahead, settlements = unpack(cmsgpack.unpack(ARGV[1]))
 records.prefetch(records.meta, { 'format', 'store', 'offset', 'stopped_at', 'retention', 'w' .. worker_id })
 
 local store, notices, workers = require('lib.store'), require('lib.notices'), require('lib.workers')
@@ -18,13 +19,15 @@ local queues, attempts, picking = require('lib.queues'), require('lib.attempts')
 local TIMERS_A_CALL = 24
 
 local worker = workers.open(worker_id)
-if not worker then return { cmsgpack.pack({ {}, free == 0 and store.NEVER, false, {}, {}, false }) } end
+if not worker then return { cmsgpack.pack({ {}, 0, free == 0 and store.NEVER, false, {}, {}, false }) } end
 
 local claim = {
   worker = worker,
   group = not worker.only and queues.open_group(worker.group),
   ticket_prefix = serial .. '.',
   free = free,
+  ahead = ahead,
+  short = 0,
   rows = {},
   messages = { false },
   bytes = 0,
@@ -63,10 +66,10 @@ if settlements[1] then attempts.settle(worker, settlements) end
 if store.next_timer <= store.now then require('lib.agenda').run(TIMERS_A_CALL) end
 
 local wait, least_wait = 0, nil
-if free > 0 and serial <= worker.serial then
+if free + ahead > 0 and serial <= worker.serial then
   replay()
 else
-  if free > 0 then worker.serial = serial end
+  if free + ahead > 0 then worker.serial = serial end
   wait = picking.fill(claim)
   if wait == 'empty' then
     least_wait, notices.watcher = fall_asleep(), worker.group
@@ -82,5 +85,6 @@ if least_wait then
 elseif wait == 'full' then
   wait = store.next_timer <= store.now and 0 or store.NEVER
 end
-claim.messages[1] = cmsgpack.pack({ claim.rows, wait, least_wait ~= nil, attempts.holds, attempts.pauses, has_endings })
+claim.messages[1] =
+  cmsgpack.pack({ claim.rows, claim.short, wait, least_wait ~= nil, attempts.holds, attempts.pauses, has_endings })
 return claim.messages

@@ -19,6 +19,8 @@ local LEASES, DESCRIPTIONS, PAGE, DAY = records.prefix .. 'leases', records.pref
 local APPLYING = 60000
 -- While every worker is busy, timers are seen to at least this often.
 local TIMER_LAG = 250
+-- A job that was claimed ahead, and still runs after this long, starts to pay as it goes.
+local NOT_SHORT = 500
 
 local function held_by(id)
   local flat, held = call('HGETALL', workers.held_key(id)), {}
@@ -119,7 +121,16 @@ for _, attempt in ipairs(held) do
 end
 for _, attempt in ipairs(running) do
   local number, ticket = unpack(attempt)
-  if workers.has_lost(worker_id, ticket, jobs.find(number)) then lost[#lost + 1] = ticket end
+  local job = jobs.find(number)
+  if workers.has_lost(worker_id, ticket, job) then
+    lost[#lost + 1] = ticket
+  elseif job and job.ahead and now - job.started > NOT_SHORT then
+    local held_for = now - job.started
+    local lane = require('lib.lanes').open(job.lane)
+    attempts.catch_up(lane, { group = job.group, count = 1, occupied = held_for, held = held_for })
+    job.ahead = nil
+    jobs.save(number, job)
+  end
 end
 local version, has_endings = worker and version_to_apply(), worker and workers.has_endings(worker)
 records.commit()

@@ -1,0 +1,45 @@
+-- Which jobs a worker may claim before it has slots for them, so that many short tasks share one call.
+-- Such a job starts up to LATEST milliseconds after its claim, or comes back unstarted. Neither may do any harm.
+local store = require('lib.store')
+
+-- In milliseconds. `worker/ahead.py` has LATEST too.
+local SHORT, LATEST, MINUTE = 5, 50, 60000
+local ahead = {}
+
+-- A lane that a gate has held lately needs all that the gate allows.
+function ahead.suits_lane(queue, flow, lane)
+  return (flow.estimate or queue.estimate) < SHORT
+    and not (lane.kind or lane.turn or queue.sides or store.upgrading)
+    and not (lane.woken_at and store.now - lane.woken_at < MINUTE)
+    and not (queue.limits and queue.limits.pause_on_error)
+end
+
+-- If the worker dies, the job spends a delivery though it never started.
+function ahead.suits_job(job)
+  local extra = job.extra
+  return job.deliveries > 1
+    and not (extra.costs or extra.expires or extra.body or extra.deaths or (extra.key and extra.key.merges))
+end
+
+local function has_spare_rate(gate)
+  local rate = gate.rate
+  for index = 1, #rate.windows do
+    local _, period, name = unpack(rate.windows[index])
+    if name == 'month' or period > MINUTE then return false end
+  end
+  return rate.algorithm == 'sliding'
+end
+
+-- Admits up to `count` jobs into the first quarter of each gate, where they keep nobody out. Returns how many.
+function ahead.admit(gates, count)
+  local spare = {}
+  for index = 1, #gates do
+    local gate = gates[index]
+    if gate.kept or (gate.rate and not has_spare_rate(gate)) then return 0 end
+    if gate.cap then count = math.min(count, math.floor(gate.cap / 4) - gate.running) end
+    spare[index] = setmetatable({ part = 1 / 4, delay = LATEST }, { __index = gate })
+  end
+  return count > 0 and not require('lib.admission').admit(spare, count) and count or 0
+end
+
+return ahead
