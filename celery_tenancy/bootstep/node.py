@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import itertools
 import logging
 import os
@@ -173,6 +174,10 @@ class Node:
     def _start_threads(self) -> None:
         """Only once the pool has forked its first children."""
         consumer, app = self._consumer, self._consumer.app
+        if threading.current_thread() is threading.main_thread():
+            # Each full collection would walk all that the project has imported, and stall the loop for as long.
+            gc.collect()
+            gc.freeze()
         if not self.dispatcher.has_children:
             abort_channel.listen(self.ledger.channel)
         self.tier_refresh.start()

@@ -16,7 +16,7 @@ from ..model.outcomes import Cancelled, Died, Failed, Outcome, Postponed, Requeu
 from ..sending.backlog import JOB, Backlog
 from ..sending.publisher import Publisher
 from ..store.backlog import Placement, enqueue
-from ..store.connection import ONCE_MORE
+from ..store.retries import ONCE_MORE
 from ..tasks.base import AbortableTask, own_tasks
 from ..worker.adoption import Adoption
 from ..worker.attempts import AttemptHandle

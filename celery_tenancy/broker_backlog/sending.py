@@ -9,8 +9,8 @@ from kombu.exceptions import OperationalError
 
 from ..sending.backlog import JOB, Backlog, Send, checked_priority, job_of, lane_of
 from ..store.backlog import Placement, enqueue
-from ..store.connection import ONCE_MORE
 from ..store.messages import as_protocol_2
+from ..store.retries import ONCE_MORE
 from ..tasks.base import AbortableTask
 
 

@@ -20,7 +20,8 @@ from ..model.scopes import Scope
 from ..model.settings import Settings
 from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, timestamp
 from ..store import removal, work
-from ..store.connection import Call, endlessly
+from ..store.connection import Call
+from ..store.retries import endlessly
 from ..store.work import Grant, Registration
 from ..worker.attempts import Ledger, Page
 from ..worker.dispatcher import Dispatcher

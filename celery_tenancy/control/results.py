@@ -20,7 +20,7 @@ from ..compat import private
 from ..model.errors import StoreUnavailable
 from ..model.tenants import ambient_tenant, carried_tenant
 from ..sending.backlog import on_behalf_of_task
-from ..store.connection import OUTAGES
+from ..store.retries import OUTAGES
 from ..tasks.outages import make_insistent, replacing_message
 
 logger = logging.getLogger(__name__)

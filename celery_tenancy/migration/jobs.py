@@ -10,8 +10,9 @@ from typing import Any
 from ..sending.backlog import rank_of
 from ..store import bodies
 from ..store.backlog import LaneSpec
-from ..store.connection import ONCE_MORE, Store, unpack
+from ..store.connection import Store, unpack
 from ..store.messages import Envelope
+from ..store.retries import ONCE_MORE
 from . import old
 
 _random = random.SystemRandom()

@@ -82,6 +82,8 @@ class Plan:
     pool_limits: tuple[float | None, float | None] = (None, None)
     #: Whether this process's last send of the task was a duplicate, and so the next may well be.
     had_duplicate = False
+    #: This process's latest send of the task that others may follow; see ``sending/precedents.py``.
+    precedent: Any = None
 
     def __init__(
         self,

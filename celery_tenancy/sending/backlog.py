@@ -23,8 +23,9 @@ from ..model.tenants import is_encodable
 from ..model.text import brief, flag
 from ..store import bodies
 from ..store.backlog import JOB_OVERHEAD, Job, LaneSpec, Placement, check_guards, enqueue, stamp_mark
-from ..store.connection import ONCE_MORE, Store, endlessly, insist
+from ..store.connection import Store
 from ..store.messages import Envelope, as_protocol_2
+from ..store.retries import ONCE_MORE, endlessly, insist
 from ..tasks.attempt import current_attempt, is_concluding
 from ..tasks.base import AbortableTask
 

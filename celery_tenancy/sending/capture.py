@@ -27,6 +27,7 @@ from .backlog import DEFERRED, JOB, Backlog, Send, checked_priority, on_behalf_o
 from .batches import current_batch
 from .duplicates import known_duplicate, survivor_result
 from .naming import assign_tenant
+from .precedents import Precedent, has_listeners, is_repeatable, shape_of
 
 _POSITIONAL = ("countdown", "eta", "task_id", "producer", "connection", "router", "result_cls", "expires")
 
@@ -35,7 +36,9 @@ def _add_reprs(args: Any, kwargs: Any, options: dict[str, Any]) -> None:
     """For a few numbers and names, Python's repr is Celery's, at a tenth of the cost."""
     if not kwargs:
         options.setdefault("kwargsrepr", "{}")
-    if type(args) is tuple and len(args) < 8 and all(map(_is_simple, args)):
+    elif type(kwargs) is dict and len(kwargs) < 6 and all(map(_is_simple, (*kwargs, *kwargs.values()))):
+        options.setdefault("kwargsrepr", repr(kwargs))
+    if type(args) in (tuple, list) and len(args) < 8 and all(map(_is_simple, args)):
         options.setdefault("argsrepr", repr(args))
 
 
@@ -64,10 +67,6 @@ def _goes_by_name(queue: Any, route: dict[str, Any], *, is_retry: bool) -> bool:
     return is_retry and not (exchange or key)
 
 
-def _has_listeners() -> bool:
-    return any(each.receivers for each in (signals.before_task_publish, signals.after_task_publish, signals.task_sent))
-
-
 class Capture:
     """Stands in for Celery's router and producer during one ``send_task``.
 
@@ -83,6 +82,8 @@ class Capture:
     may_merge = False
     _errbacks: Any = None
     job: Job | None = None
+    #: Set if later sends of this shape may follow this one.
+    shape: dict[str, Any] | None = None
 
     def __init__(
         self, extension: Extension, task: AbortableTask | None, tenant: str | None, guard: Any, options: dict[str, Any]
@@ -114,7 +115,7 @@ class Capture:
     def shortcut(self, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         """In a run of duplicates, the result of one more. A receiver of the signals could still change its key."""
         plan = self._task._tenancy if self._task else None
-        if not (plan and plan.had_duplicate) or self._batch or _has_listeners():
+        if not (plan and plan.had_duplicate) or self._batch or has_listeners():
             return None
         return known_duplicate(self._extension.app, plan, args, kwargs, self._tenant, options)
 
@@ -168,7 +169,7 @@ class Capture:
     def send(self, sender: Callable[..., Any], name: str, message: Any, options: dict[str, Any]) -> None:
         """Goes around Celery's ``send_task_message``, whose signals must not tell of a task that is then refused."""
         batch = self._batch
-        if batch and _has_listeners():
+        if batch and has_listeners():
             context = copy_context()
             context.run(current_batch.set, None)
             check, self._checked = self._check_of(*as_protocol_2(message.body, None)[0][:2]), True
@@ -223,6 +224,10 @@ class Capture:
         if signals.before_task_publish.receivers:
             self._heed_receivers(task, body, options["headers"])
         if self._is_sure:
+            if self.shape and self._guarded and type(body) is tuple and not options["headers"]["expires"]:
+                headers = {name: value for name, value in options["headers"].items() if name != TENANT}
+                published = {**options, "headers": headers}
+                task._tenancy.precedent = Precedent(self.shape, self._router, self._queue, self._routable, published)
             send = self._backlog.prepare(task, self._tenant, self._queue, self._routable, body, options)
             if send.job and task._tenancy.key_rule:
                 self.job = self._keyed(task, send.job, *as_protocol_2(body, None)[0][:2])
@@ -273,6 +278,11 @@ def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
             options["headers"] = {key: value for key, value in options["headers"].items() if key not in (JOB, DEFERRED)}
         tenant = assign_tenant(task, args or (), kwargs or {}, options)
         guard, pending = options.pop(GUARD, None), options.pop(CHECK_ONLY, None)
+        is_alone = ours and guard is None and pending is None and not (current_batch.get() or on_behalf_of_task.get())
+        shape = shape_of(app, options) if is_alone and not task._tenancy.key_rule else None
+        if shape and (precedent := task._tenancy.precedent) and name == task.name and precedent.fits(shape, app):
+            _add_reprs(args or (), kwargs, options)
+            return precedent.follow(extension.backlog, task, tenant, args, kwargs, options)
         if ours:
             if options.get("max_retries") is not None:
                 most = whole_number("max_retries", options.pop("max_retries"), least=0)
@@ -289,6 +299,7 @@ def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
             return None
         if capture.may_merge and (result := capture.shortcut(args or (), kwargs or {}, options)):
             return result
+        capture.shape = shape if shape and name == task.name and is_repeatable(original, app, shape) else None
         options["router"] = options["producer"] = capture
         try:
             result = original(app, name, args, kwargs, **options)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..model.errors import BacklogFull, Draining, RateLimitError, StoreUnavailable
@@ -23,6 +24,8 @@ PAGE_JOBS, PAGE_SIZE, PAGE_TENANTS = 50, 2**18, 100
 STAMP_SIZE = 1000
 #: About what Redis needs for a job beside its message, in bytes.
 JOB_OVERHEAD = 400
+
+_NO_OUTLINE: tuple[object, ...] = (False,) * 8
 
 Patience = Callable[[], Iterable[float]]
 
@@ -56,6 +59,10 @@ def _digest(*identity: object) -> bytes:
     return base64.urlsafe_b64encode(hashlib.blake2b(pack(identity), digest_size=12).digest())
 
 
+_EXTRAS = ("costs", "stamps", "retry", "follows", "body", "key")
+_extras_of = attrgetter(*_EXTRAS)
+
+
 @dataclass(slots=True)
 class Job:
     lane: LaneSpec
@@ -78,10 +85,8 @@ class Job:
     survivor: str | None = None
 
     def extra(self) -> dict[str, Any] | bool:
-        extra: dict[str, Any] = {}
-        for name in ("costs", "stamps", "retry", "follows", "body", "key"):
-            if value := getattr(self, name):
-                extra[name] = value
+        given = _extras_of(self)
+        extra = {name: value for name, value in zip(_EXTRAS, given, strict=True) if value} if any(given) else {}
         if self.eta is not None and self.eta > time.time():
             extra["delay"] = (self.eta - time.time()) * 1000
         if self.expires is not None:
@@ -145,12 +150,16 @@ def _call(
 ) -> list[Any]:
     lanes: dict[LaneSpec, int] = {}
     rows = [(lanes.setdefault(job.lane, len(lanes) + 1), job.id, job.deliveries, job.extra()) for job in jobs]
-    options["demands"] = [(lanes.setdefault(lane, len(lanes) + 1), count) for lane, count in demands]
+    if demands:
+        options["demands"] = [(lanes.setdefault(lane, len(lanes) + 1), count) for lane, count in demands]
+    descriptions, outline = list(map(LaneSpec.describe, lanes)), _NO_OUTLINE
+    if len(rows) == 1 and not (rows[0][3] or options.get("dropped")):
+        digest, tenant, queue, _, _, routable, tier = descriptions[0][:7]
+        outline = (*rows[0][1:3], digest, tenant, queue, routable, tier, options.get("broker", False))
     given = {name: value for name, value in options.items() if value} or False
-    descriptions = [lane.describe() for lane in lanes]
 
     def request(session: Session) -> object:
-        return session.id, session.serial, descriptions, rows, given
+        return session.id, session.serial, *outline, descriptions, rows, given
 
     messages = [b"" if job.body else job.message for job in jobs]
     reply = unpack(store.run("send/enqueue" if guarded else "send/accepted", request, messages, patience()))

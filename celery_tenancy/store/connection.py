@@ -2,82 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
-import queue
-import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgpack
 import redis
-from celery.utils.functional import noop
-from kombu.exceptions import OperationalError
 from redis import exceptions
 
-from ..model.errors import FormatError, ScriptError, StoreUnavailable, TenancyError
+from ..model.errors import StoreUnavailable
+from .client import Client
 from .cluster import ABSENT_KEY, Primary, is_redirect
+from .retries import ONCE_MORE, OUTAGES, REDIRECT_SECONDS, Retries, Turns, script_failure
 from .scripts import script
-
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-#: Errors that pass when a server is back, has loaded its data, or has a new primary.
-OUTAGES: tuple[type[Exception], ...] = (
-    OperationalError,
-    exceptions.ConnectionError,
-    exceptions.TimeoutError,
-    exceptions.ReadOnlyError,
-    exceptions.MasterDownError,
-)
-
-#: The pauses before each resend. The first one covers a connection that died while idle.
-ONCE_MORE = (0.0,)
-
-#: How long a caller waits for a cluster to finish moving the store's slot, or to elect its primary.
-REDIRECT_SECONDS = 30
 
 #: How many jobs, lanes or tenants one script is given.
 PAGE = 50
-
-
-def _will_pass(error: BaseException) -> bool:
-    # Too few replicas, a failed save, and another client's slow script.
-    return isinstance(error, OUTAGES) or str(error).startswith(("NOREPLICAS", "MISCONF", "BUSY")) or is_redirect(error)
-
-
-def script_failure(name: str, error: BaseException) -> TenancyError | None:
-    """The error that a script itself caused, as opposed to the state of its server."""
-    if type(error).__name__ != "ResponseError" or _will_pass(error):
-        return None
-    if newer := re.search(r"TENANCYFORMAT (.*?)(?: script: \w+, on @.*)?$", str(error)):
-        return FormatError(newer[1])
-    if "user_script" in str(error) and not re.search(r"ACL failure|executing the script can't", str(error)):
-        return ScriptError(f"The script {name!r} failed: {error}")
-    return None
-
-
-def endlessly() -> Iterator[float]:
-    yield from (0, 0.05, 0.2)
-    logger.warning("Redis is away. Trying again until it is back.")
-    while True:
-        yield 0.5
-
-
-def insist(action: Callable[[], T], also: tuple[type[Exception], ...] = ()) -> T:
-    """Repeats ``action`` for as long as its server is away."""
-    pauses, passing = endlessly(), OUTAGES + also
-    while True:
-        try:
-            return action()
-        except passing:
-            time.sleep(next(pauses))
 
 
 def pages(items: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -128,44 +72,6 @@ class Session:
             return self.connection.read_response(disable_decoding=True)
 
 
-class Turns:
-    """Lets at most so many callers use a connection at once. The others wait, as they do for Celery's own pool."""
-
-    def __init__(self, most: int | None) -> None:
-        self.take: Callable[[], object] = noop
-        self.give: Callable[[], object] = noop
-        if most:
-            free: queue.SimpleQueue[None] = queue.SimpleQueue()
-            self.take, self.give = free.get, partial(free.put, None)
-            for _ in range(most):
-                self.give()
-
-    def sleep(self, seconds: float) -> None:
-        """One who waits out an outage must not hold up those who would give up."""
-        self.give()
-        try:
-            time.sleep(seconds)
-        finally:
-            self.take()
-
-
-class Retries:
-    """Decides whether a command that failed is sent again, and when."""
-
-    def __init__(self, primary: Primary, patience: Iterable[float], redirect_seconds: float) -> None:
-        self._primary, self._pauses = primary, iter(patience)
-        self._redirect_pause, self._redirects_until = 0.0, time.monotonic() + redirect_seconds
-
-    def pause_after(self, error: BaseException) -> float | None:
-        if not _will_pass(error):
-            return None
-        self._primary.doubt()
-        if self._primary.is_in_cluster and is_redirect(error) and time.monotonic() < self._redirects_until:
-            pause, self._redirect_pause = self._redirect_pause, min(self._redirect_pause * 2 or 0.01, 0.25)
-            return pause
-        return next(self._pauses, None)
-
-
 class Call:
     """One call of a script. A caller with other things to do can ``send`` it first, and take its reply later."""
 
@@ -207,65 +113,13 @@ class Call:
             self._store.check_in(session)
 
 
-class _Client(redis.Redis):
-    """A client whose commands and pipelines take turns, and follow the store's slot."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(connection_pool=store.primary.pool)
-        self._store = store
-
-    def _following(self, command: Callable[[], T]) -> T:
-        primary, turns = self._store.primary, self._store.turns()
-        retries = Retries(primary, ONCE_MORE if primary.is_in_cluster else (), REDIRECT_SECONDS)
-        turns.take()
-        try:
-            while True:
-                try:
-                    self.connection_pool = primary.find()
-                    return command()
-                except exceptions.RedisError as error:
-                    if (pause := retries.pause_after(error)) is None:
-                        raise
-                turns.sleep(pause)
-        finally:
-            turns.give()
-
-    def execute_command(self, *args: Any, **options: Any) -> Any:
-        return self._following(partial(super().execute_command, *args, **options))
-
-    def pipeline(self, *args: Any, **options: Any) -> Any:
-        pipeline: Any = super().pipeline(*args, **options)
-
-        def execute(commands: list[Any], **options: Any) -> Any:
-            # A pipeline forgets its commands when it fails.
-            pipeline.command_stack, pipeline.connection_pool = list(commands), self.connection_pool
-            return type(pipeline).execute(pipeline, **options)
-
-        pipeline.execute = lambda **options: self._following(partial(execute, pipeline.command_stack, **options))
-        return pipeline
-
-    def pubsub(self, **options: Any) -> Any:
-        primary = self._store.primary
-        pool = self.connection_pool = primary.find()
-        subscription: Any = super().pubsub(**options)
-
-        def get_message(**options: Any) -> Any:
-            # Any node relays a notice, but a script learns that it was heard only if that was on its own.
-            if primary.pool is not pool:
-                raise exceptions.ConnectionError("The store has moved to another node.")
-            return type(subscription).get_message(subscription, **options)
-
-        subscription.get_message = get_message
-        return subscription
-
-
 class Store:
     def __init__(
         self, server: Primary | redis.ConnectionPool, prefix: str, rules: object, most_connections: int | None = None
     ) -> None:
         self.prefix = prefix
         self.primary = server if isinstance(server, Primary) else Primary(server)
-        self._client = _Client(self)
+        self._client = Client(self.primary, self.turns)
         self._keys, self._rules = (f"{prefix}meta".encode(), f"{prefix}{ABSENT_KEY}".encode()), pack(rules)
         self._most = most_connections
         self._start_afresh()
@@ -314,14 +168,14 @@ class Store:
         else:
             session.disconnect()
 
-    def _call(self, name: str, request: object, payloads: Sequence[bytes]) -> Call:
+    def _call(self, name: str, request: object, payloads: Sequence[bytes], key: bytes | None = None) -> Call:
         try:
             session = self._idle.pop()
         except IndexError:
             session = Session(self.primary)
         session.serial += 1
         packed = pack(request(session) if callable(request) else request)
-        return Call(self, session, name, (*self._keys, packed, self._rules, *payloads))
+        return Call(self, session, name, (*((key, key) if key else self._keys), packed, self._rules, *payloads))
 
     def prepare(self, name: str, request: object | Callable[[Session], object], payloads: Sequence[bytes] = ()) -> Call:
         """``request`` may be made from the session. The call takes no turn, as its caller may run a task meanwhile."""
@@ -329,13 +183,18 @@ class Store:
         return self._call(name, request, payloads)
 
     def run(
-        self, name: str, request: object, payloads: Sequence[bytes] = (), patience: Iterable[float] = ONCE_MORE
+        self,
+        name: str,
+        request: object,
+        payloads: Sequence[bytes] = (),
+        patience: Iterable[float] = ONCE_MORE,
+        key: bytes | None = None,
     ) -> Any:
-        """Runs a script and returns its raw reply."""
+        """Runs a script and returns its raw reply. ``key`` is for a script that touches that key alone."""
         turns = self.turns()
         turns.take()
         try:
-            return self._call(name, request, payloads).reply(patience, turns)
+            return self._call(name, request, payloads, key).reply(patience, turns)
         finally:
             turns.give()
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from ..model.history import FailedTask
 from . import bodies, failure_index
-from .connection import ONCE_MORE, PAGE, Store, unpack
+from .connection import PAGE, Store, unpack
 from .failure_index import Filter
 from .listing import moment, reprs, sought
+from .retries import ONCE_MORE
 
 
 class Kept(NamedTuple):

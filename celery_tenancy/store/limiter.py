@@ -10,8 +10,9 @@ from ..model.errors import InvalidTask, StoreUnavailable
 from ..model.limits import Decision
 from ..model.rates import Rate
 from .cluster import ABSENT_KEY
-from .connection import Store, pack, script_failure
+from .connection import Store, pack
 from .policy import stored
+from .retries import script_failure
 from .scripts import script
 
 SCRIPT = "send/acquire"

@@ -18,11 +18,14 @@ class Script(NamedTuple):
     digest: bytes
 
 
-# A module runs when it is first required, so a call pays only for the code that it reaches.
-_LOADER = """local sources, loaded = {}, {}
+# A module runs when it is first required, so a call pays only for the code that it reaches. A table of them would
+# be built anew on every call.
+_LOADER = """local loaded = {{}}
 local function require(name)
   local module = loaded[name]
-  if not module then module = sources[name]() loaded[name] = module end
+  if module then return module end
+  {}
+  loaded[name] = module
   return module
 end
 """
@@ -44,6 +47,8 @@ def _gather(source: str, modules: dict[str, str]) -> dict[str, str]:
 def script(name: str) -> Script:
     """``name`` is the path under ``lua_scripts``, such as ``"worker/claim"``."""
     flags, _, body = _read(name).partition("\n")
-    modules = "".join(f"sources['{each}'] = function()\n{text}end\n" for each, text in _gather(body, {}).items())
-    source = f"{flags}\n{_LOADER}{modules}{body}".encode()
+    modules = "".join(
+        f"if name == '{each}' then module = (function()\n{text}end)() end\n" for each, text in _gather(body, {}).items()
+    )
+    source = f"{flags}\n{_LOADER.format(modules)}{body}".encode()
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())

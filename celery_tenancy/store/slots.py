@@ -8,7 +8,8 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from ..model.slots import Failure, Progress
-from .connection import Store, endlessly, pack, unpack
+from .connection import Store, pack, unpack
+from .retries import endlessly
 from .work import Grant
 
 

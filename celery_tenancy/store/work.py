@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..model.outcomes import Outcome
-from .connection import Call, Store, endlessly, pack, unpack
+from .connection import Call, Store, pack, unpack
 from .policy import Policy
+from .retries import endlessly
 
 #: The scripts' stand-in for "never", in milliseconds.
 NEVER = 1e14

@@ -12,8 +12,8 @@ from kombu.exceptions import EncodeError, OperationalError
 from ..app.extension import extension_of
 from ..model.errors import InvalidCheckpoint
 from ..store import work
-from ..store.connection import insist
 from ..store.messages import Envelope
+from ..store.retries import insist
 from ..store.work import Grant
 from .abort import AbortSignal
 

@@ -15,8 +15,9 @@ from redis.exceptions import OutOfMemoryError
 from ..compat import private
 from ..compat.chords import count_members_once
 from ..model.outcomes import Continued, Outcome, Returned
-from ..store.connection import OUTAGES, insist
+from ..store.retries import OUTAGES, insist
 from .attempt import current_attempt
+from .first_results import FirstResults
 from .full_redis import Overdraft
 
 logger = logging.getLogger(__name__)
@@ -80,5 +81,6 @@ def make_insistent(backend: Any) -> None:
         overdraft = Overdraft(backend)
         private.recover_commands(backend.client, partial(_resend, overdraft))
     count_members_once(backend)
+    FirstResults.install(backend)
     for name in ("store_result", "on_chord_part_return"):
         setattr(backend, name, private.recovering(getattr(backend, name), _wait_out))

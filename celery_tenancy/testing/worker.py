@@ -94,6 +94,8 @@ class Worker:
             node = self.node = Node(self.consumer)
         finally:
             extension.settings = settings
+        # What is claimed ahead depends on how fast tasks run, and a test must not.
+        node.dispatcher.ahead.is_enabled = False
         self.id = node.worker.id
         self.notices: deque[str] = deque()
         #: A frozen worker does nothing, and its notices wait for it.

@@ -15,8 +15,8 @@ from ..control.results import Revoked
 from ..model.tenants import INHERITED, TENANT, tenant_id
 from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, job_of, lane_of, rank_of
 from ..store.backlog import PAGE_JOBS, Job, Placement, enqueue
-from ..store.connection import endlessly
 from ..store.messages import Envelope, as_protocol_2
+from ..store.retries import endlessly
 from .housekeeper import Housekeeper
 from .intake import Intake
 from .routine import Routine

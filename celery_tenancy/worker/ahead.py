@@ -21,6 +21,8 @@ Action = Callable[[], None]
 class Ahead:
     """The loop starts them. Any thread may give them back, since each leaves the deque only once."""
 
+    is_enabled = True
+
     def __init__(self) -> None:
         #: For each: when it is late, what starts it, and what gives it back.
         self.claims: deque[tuple[float, Action, Action]] = deque()
@@ -33,7 +35,7 @@ class Ahead:
     def room(self) -> int:
         """How many more to claim."""
         now = time.monotonic()
-        if now < self._not_before:
+        if now < self._not_before or not self.is_enabled:
             return 0
         ends = list(self.ends)
         pace = len(ends) - bisect.bisect(ends, now - PACE_SECONDS)

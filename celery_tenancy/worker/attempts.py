@@ -132,7 +132,9 @@ class Ledger:
 class AttemptHandle:
     """An attempt, as the worker's main process sees it. Its ``on_`` methods are the pool's callbacks."""
 
-    def __init__(self, ledger: Ledger, grant: Grant, request: Any, estimate: float, charge: Callable[[Settlement], None]):
+    def __init__(
+        self, ledger: Ledger, grant: Grant, request: Any, estimate: float, charge: Callable[[Settlement], None]
+    ):
         """``charge`` hears how it ended."""
         self.ledger, self.grant, self.request, self.estimate, self._charge = ledger, grant, request, estimate, charge
         self._started = time.monotonic()

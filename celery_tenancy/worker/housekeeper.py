@@ -11,7 +11,7 @@ from typing import Any
 from .. import signals
 from ..control.endings import Endings
 from ..control.results import Results
-from ..store.connection import OUTAGES
+from ..store.retries import OUTAGES
 from ..store.work import Announcements, Registration
 from .routine import Routine
 

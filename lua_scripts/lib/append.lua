@@ -7,9 +7,13 @@ local call, pack, first_values = redis.call, cmsgpack.pack, cmsgpack.unpack_limi
 
 local RECEIPT_MEMORY, ACCEPTED = 900000, '\147\168accepted\144\144'
 
-return function(sender, serial, description, id, deliveries, token)
-  local meta, tenant_id, queue = KEYS[1], description[2], description[3]
-  local prefix, lane_id, receipt_field = meta:sub(1, -#'meta' - 1), description[1] .. queue, 's' .. sender
+local function message_field(number, is_broker)
+  if not is_broker then return 'm' .. number, ARGV[3] end
+end
+
+return function(sender, serial, id, deliveries, digest, tenant_id, queue, token, is_broker)
+  local meta, lane_id = KEYS[1], digest .. queue .. (is_broker and '\0broker' or '')
+  local prefix, receipt_field = meta:sub(1, -#'meta' - 1), 's' .. sender
   local work, id_field = prefix .. 'work', 'i' .. id
   local tenant_field, flow_field, lane_field = 't' .. tenant_id, 'f' .. queue .. '\0' .. tenant_id, 'l' .. lane_id
 
@@ -41,8 +45,6 @@ return function(sender, serial, description, id, deliveries, token)
     work,
     'j' .. number,
     pack(id, lane_id, place, deliveries),
-    'm' .. number,
-    ARGV[3],
     id_field,
     number,
     lane_field,
@@ -50,15 +52,17 @@ return function(sender, serial, description, id, deliveries, token)
     flow_field,
     pack(flow_waiting + 1, tier, token, max_backlog) .. flow:sub(flow_rest + 1),
     tenant_field,
-    pack(waiting + 1, listed, scheduled, blocked, running) .. tenant:sub(tenant_rest + 1)
+    pack(waiting + 1, listed, scheduled, blocked, running) .. tenant:sub(tenant_rest + 1),
+    message_field(number, is_broker)
   )
+  local reply = is_broker and pack({ 'accepted', { { number, queue, tier } }, {} }) or ACCEPTED
   call(
     'HSET',
     meta,
     'store',
     struct.pack('dd', now, place) .. store:sub(17),
     receipt_field,
-    struct.pack('dd', now + RECEIPT_MEMORY, serial) .. ACCEPTED
+    struct.pack('dd', now + RECEIPT_MEMORY, serial) .. reply
   )
-  return ACCEPTED
+  return reply
 end

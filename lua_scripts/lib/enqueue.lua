@@ -1,6 +1,7 @@
 -- Accepts all of a send or none of it, and at most once however often it is resent.
 --
--- request: { sender, serial, lanes, jobs, options }
+-- request: { sender, serial, outline..., lanes, jobs, options }
+--   outline  for a single plain job, what `lib.send` needs of it; else as many times false
 --   lanes    descriptions, as `lib.filing` reads them
 --   jobs     { index of its lane, task id, deliveries, extra or false }; `extra` may have `delay`, `ttl` and `follows`
 --            beside what `lib.jobs` lists

@@ -48,7 +48,7 @@ local function decode(packed, id)
 end
 
 local function encode(lane)
-  local takes_appends = lane.head and not (lane.gate or lane.due or lane.kind) or false
+  local takes_appends = lane.head and not (lane.gate or lane.due or lane.kind == 'alone') or false
   return cmsgpack.pack(
     lane.waiting,
     takes_appends,

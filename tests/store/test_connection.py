@@ -7,7 +7,8 @@ import redis
 
 from celery_tenancy.model.errors import FormatError, ScriptError, StoreUnavailable
 from celery_tenancy.store import connection
-from celery_tenancy.store.connection import Store, endlessly
+from celery_tenancy.store.connection import Store
+from celery_tenancy.store.retries import endlessly
 from celery_tenancy.store.scripts import Script
 
 
