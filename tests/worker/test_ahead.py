@@ -1,0 +1,183 @@
+"""Short tasks are claimed before there are slots for them. Nothing but the speed may show it."""
+
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from celery import group
+
+import celery_tenancy as ct
+from celery_tenancy.model.outcomes import Postponed
+from tests.harness.history import most_in_window
+from tests.harness.processes import until
+from tests.harness.simulation import ScriptWorker, skip_ahead, stop_clock
+
+SHORT = 0.001
+
+
+def add_tasks(project):
+    def nothing(label=None):
+        pass
+
+    def task(name, **options):
+        project.task(name=name, base=ct.TenantTask, **options)(nothing)
+
+    task("short")
+    task("once", max_deliveries=1)
+    task("unique", unique=ct.Unique())
+    task("preemptible", preemptible=True)
+    task("daily", limits=[ct.RateLimit("1000000/day")])
+    task("smooth", limits=[ct.RateLimit("100000/s", algorithm="smooth")])
+    task("capped", limits=[ct.ConcurrencyLimit(8)])
+    task("roomy", limits=[ct.RateLimit("100000/s"), ct.ConcurrencyLimit(1000)])
+    task("rated", limits=[ct.RateLimit("400/s")])
+
+
+@pytest.fixture
+def make(make_fleet):
+    def make(**config):
+        fleet = make_fleet(
+            extend=f"{__name__}:add_tasks", tenancy_tier_resolver="tests.project:tier_from_name", result_backend=None, **config
+        )
+        stop_clock(fleet.app)
+        return fleet
+
+    return make
+
+
+def send(task, count, tenant="free-1", **options):
+    group(task.s(number).set(**options) for number in range(count)).apply_async(tenant=tenant)
+
+
+def eager_worker(fleet):
+    worker = ScriptWorker(fleet.app)
+    worker.node.dispatcher.ahead.is_enabled = True
+    return worker
+
+
+def in_full_swing(fleet, worker, slots=2):
+    """Returns the attempts that are running, once the worker has ended many short ones with no time passing."""
+    claims = worker.claim(slots)
+    for _ in range(30):
+        claims = worker.claim(slots, [worker.settlement(claim, seconds=SHORT) for claim in claims])
+    return claims
+
+
+def running(fleet):
+    return sum(queue.running for queue in fleet.tenancy.queues())
+
+
+@pytest.mark.parametrize("name", ["short", "roomy"])
+def test_many_short_tasks_share_a_call(make, name):
+    fleet = make()
+    send(getattr(fleet, name), 600)
+    worker = eager_worker(fleet)
+    claims = worker.run(600, slots=4, seconds=lambda claim: SHORT)
+    assert [claim.label for claim in claims] == list(range(600))
+    assert len({claim.ticket.partition(".")[0] for claim in claims}) < 600 / 4 / 3
+    fleet.assert_tidy()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, {}) for name in ("once", "unique", "preemptible", "daily", "smooth", "capped")] + [("short", {"expires": 10**7})],
+)
+def test_a_task_that_could_be_harmed_waits_in_redis(make, name, options):
+    fleet = make()
+    send(fleet.short, 60)
+    send(getattr(fleet, name), 50, **options)
+    worker = eager_worker(fleet)
+    claims = in_full_swing(fleet, worker)
+    assert {claim.task for claim in claims} == {name}
+    assert len(worker.node.dispatcher.ahead.claims) == 0
+
+
+def test_a_queue_that_pauses_on_an_error_has_none_ahead(make):
+    fleet = make(tenancy_queues={"celery": {"pause_on_error": True}})
+    send(fleet.short, 200)
+    assert len(in_full_swing(fleet, eager_worker(fleet))) == running(fleet) == 2
+
+
+@pytest.mark.parametrize("why", ["time", "shutdown", "RetryAfter"])
+def test_those_that_cannot_start_go_back_as_they_were(make, why):
+    fleet = make()
+    send(fleet.short, 200)
+    worker = eager_worker(fleet)
+    first, second = in_full_swing(fleet, worker)
+    assert running(fleet) > 10
+    if why == "shutdown":
+        worker.renew(lease=0)
+    elif why == "time":
+        skip_ahead(worker.store, 0.06)
+        worker.claim(0)
+    else:
+        assert worker.claim(0, [worker.settlement(first, Postponed(1, None), SHORT)]) == []
+        skip_ahead(worker.store, 0.002)
+    put_back = {"time": [], "shutdown": [first, second], "RetryAfter": [first]}[why]
+    assert running(fleet) == 2 - len(put_back)
+    others = ScriptWorker(fleet.app).claim(20)
+    assert [claim.label for claim in others[len(put_back) :]] == list(range(62, 82 - len(put_back)))
+    assert sum(claim.attempt.request.delivery_info["redelivered"] for claim in others) == len(put_back)
+
+
+def test_waiting_in_the_worker_is_not_charged_as_worker_time(make):
+    fleet, seconds = make(), {"free-quick": SHORT, "free-slow": 0.2}
+    send(fleet.short, 5000, "free-quick")
+    send(fleet.short, 100, "free-slow")
+    claims = eager_worker(fleet).run(4000, slots=8, seconds=lambda claim: seconds[claim.tenant])
+    counts = Counter(claim.tenant for claim in claims)
+    assert counts["free-slow"] * 0.2 == pytest.approx(counts["free-quick"] * SHORT, rel=0.3)
+
+
+def test_weights_share_a_flood(make):
+    fleet = make()
+    send(fleet.short, 1000, "free-1")
+    send(fleet.short, 3000, "pro-1")
+    counts = Counter(claim.tenant for claim in eager_worker(fleet).run(3000, slots=4, seconds=lambda claim: SHORT))
+    assert counts["free-1"] == pytest.approx(500, rel=0.1)
+
+
+def test_a_task_that_turns_out_long_pays_as_it_goes(make):
+    fleet = make()
+    send(fleet.short, 200, "free-long")
+    worker = eager_worker(fleet)
+    in_full_swing(fleet, worker)
+    for _ in range(2):
+        skip_ahead(worker.store, 60)
+        worker.renew()
+        if not fleet.tenancy.tenant("free-other").waiting:
+            send(fleet.short, 200, "free-other")
+    assert {claim.tenant for claim in ScriptWorker(fleet.app).run(20, seconds=lambda claim: 1)} == {"free-other"}
+
+
+def test_a_late_start_does_not_break_a_rate(make):
+    fleet = make()
+    send(fleet.rated, 1000)
+    worker = eager_worker(fleet)
+    claims = in_full_swing(fleet, worker)
+    starts, clock = [SimpleNamespace(at=worker.now)] * 62, worker.driver.clock
+    skip_ahead(worker.store, 0.049)
+    worker.claim(0, [worker.settlement(claim, seconds=SHORT) for claim in claims])
+    assert len(worker.node.dispatcher.ahead.claims) > 10
+    worker.run(900, slots=200, seconds=lambda claim: 0, on_start=lambda claim: starts.append(SimpleNamespace(at=clock.now / 1000)))
+    assert most_in_window(starts, 1) == 400
+
+
+def add_flood(project):
+    @project.task(name="flood", base=ct.TenantTask, ignore_result=True)
+    def flood(label=None, gate=None):
+        if gate:
+            project.note("stuck")
+            while not project.is_open(gate):
+                time.sleep(0.005)
+
+
+def test_a_long_task_in_a_flood_holds_up_no_other(make_fleet, pool):
+    fleet = make_fleet(extend=f"{__name__}:add_flood", tenancy_lease=3000)
+    group(fleet.flood.s(number, "gate" if number == 500 else None) for number in range(800)).delay()
+    fleet.worker(pool=pool, size=1, level="WARNING")
+    fleet.wait("stuck")
+    until(lambda: [(each.running, each.waiting) for each in fleet.tenancy.queues()] == [(1, 299)], "the others' return")
+    fleet.open("gate")
+    fleet.assert_tidy()
