@@ -17,7 +17,7 @@ BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 6
 
 
 class Page(list[T]):
-    """Some of a listing. ``next`` is for ``after=``, or None at the end. A short page need not be the last."""
+    """One page of a listing. Pass ``next`` as ``after=`` until it is None: a short page may not be the last."""
 
     def __init__(self, items: Iterable[T] = (), following: str | None = None) -> None:
         super().__init__(items)
@@ -26,6 +26,8 @@ class Page(list[T]):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskInfo(TaskStatus):
+    """A task that waits, is scheduled or runs. It also has the fields of ``TaskStatus``."""
+
     sent_at: datetime
     started_at: datetime | None
     #: None if the broker holds the message.
@@ -35,6 +37,8 @@ class TaskInfo(TaskStatus):
 
 @dataclass(frozen=True)
 class FailedTask:
+    """A task that has failed for good."""
+
     id: str
     task: str
     tenant: str | None
@@ -55,6 +59,8 @@ class FailedTask:
 
 @dataclass(frozen=True)
 class FailureGroup:
+    """How many failures are kept for one error, task and queue."""
+
     error: str
     task: str
     queue: str
@@ -63,6 +69,8 @@ class FailureGroup:
 
 @dataclass(frozen=True)
 class Usage:
+    """What one tenant used of one task on one day."""
+
     tenant: str | None
     task: str
     #: In UTC.
@@ -78,6 +86,8 @@ class Usage:
 
 @dataclass
 class Histogram:
+    """Durations, counted in buckets. ``total`` is their sum."""
+
     #: For each of ``BUCKETS``, how many values fell in it.
     counts: list[int] = field(default_factory=lambda: [0] * len(BUCKETS))
     total: float = 0
@@ -115,6 +125,8 @@ class Timings:
 
 @dataclass(frozen=True)
 class Action:
+    """One change that an operator made."""
+
     at: datetime
     user: str
     action: str
@@ -125,6 +137,8 @@ class Action:
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """A live worker."""
+
     hostname: str
     queues: list[str]
     backlog: str

@@ -84,7 +84,10 @@ class Limit:
 
 
 class RateLimit(Limit):
-    """At most ``rate`` of starts, or of their ``cost``, for each group that ``by`` tells apart."""
+    """Limits how fast tasks start, across all workers.
+
+    ``by`` splits the tasks into groups that have a budget each, and each start spends ``cost`` of it.
+    """
 
     allowance: Rate
 

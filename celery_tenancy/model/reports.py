@@ -9,6 +9,8 @@ from .text import span
 
 
 class TaskState(str, Enum):
+    """Where a task is in its life."""
+
     PENDING = "PENDING"
     SCHEDULED = "SCHEDULED"
     RUNNING = "RUNNING"
@@ -23,6 +25,8 @@ class TaskState(str, Enum):
 
 @dataclass(frozen=True)
 class TaskStatus:
+    """Where one task is, and why it waits."""
+
     id: str
     task: str
     state: TaskState
@@ -35,7 +39,7 @@ class TaskStatus:
     countdown: float | None = None
 
     def describe(self) -> str:
-        """Where it is and why, to follow "The task is"."""
+        """The state and the reason in words, such as "waiting for a free worker in queue celery"."""
         time_left = f" {span(self.countdown)}" if self.countdown else ""
         limit = f"limit {self.limit}" + (f" (group {self.group})" if self.group else "")
         paused = ", ".join(part.replace(":", " ", 1) for part in (self.limit or "").split(", "))
@@ -69,6 +73,8 @@ class Counts:
 
 @dataclass(frozen=True)
 class TenantInfo(Counts):
+    """One tenant's tier, its counts of tasks, and what operators have set for it."""
+
     id: str
     tier: str | None
     weight: float
@@ -90,6 +96,8 @@ class TenantInfo(Counts):
 
 @dataclass(frozen=True)
 class QueueInfo(Counts):
+    """One Celery queue, with its counts of tasks and workers."""
+
     name: str
     paused: bool
     #: The task whose failure paused it, under ``pause_on_error``.
@@ -103,6 +111,8 @@ class QueueInfo(Counts):
 
 @dataclass(frozen=True)
 class PauseInfo:
+    """A scope that is paused or draining. A tenant, queue or task of None means any."""
+
     tenant: str | None
     queue: str | None
     task: str | None
@@ -114,6 +124,8 @@ class PauseInfo:
 
 @dataclass(frozen=True)
 class LimitInfo:
+    """A limit as the code declares it, and the value that an operator has set instead."""
+
     name: str
     #: A shortened form of the group, if the row is for one group.
     group: str | None
@@ -131,6 +143,8 @@ class SlotFailure:
 
 @dataclass(frozen=True)
 class SlotInfo:
+    """A slot processor's progress and failures."""
+
     name: str
     #: The next slot to run, of ``total``.
     index: int
@@ -152,6 +166,8 @@ class SlotInfo:
 
 @dataclass(frozen=True)
 class Finding:
+    """Something that ``doctor`` found, and what to do about it."""
+
     #: "error" if work is, or can be, lost or stuck; else "warning", or "info" if nothing is wrong.
     level: str
     problem: str

@@ -18,7 +18,7 @@ from .text import brief, choose, flag, match, number, plain, seconds, size, whol
 Parser = Callable[[str, Any], Any]
 T = TypeVar("T")
 
-WEIGHTED, ROUND_ROBIN, STRICT = SCHEDULING = ("weighted-fair-queue", "round-robin", "strict-priority")
+WEIGHTED, _, STRICT = SCHEDULING = ("weighted-fair-queue", "round-robin", "strict-priority")
 DEFAULT_KEY_PREFIX = "tenancy"
 
 

@@ -41,6 +41,7 @@ class Slot:
     processed: int = 0
 
     def owns(self, key: object) -> bool:
+        """Whether the item with this key belongs to this slot. Each key belongs to exactly one slot."""
         digest = hashlib.blake2b(item_key(key), digest_size=8).digest()
         return int.from_bytes(digest, "big") % self.total == self.index
 

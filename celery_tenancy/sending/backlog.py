@@ -39,7 +39,7 @@ REDELIVERED = "tenancy_redelivered"
 LONGEST_TASK_ID = 1024
 _NOT_PROPERTIES = frozenset(
     {"exchange", "routing_key", "serializer", "compression", "retry", "retry_policy", "declare", "headers", "timeout"}
-    | {"confirm_timeout", "expiration", "redelivered", "delivery_mode", "argsrepr", "kwargsrepr"}
+    | {"confirm_timeout", "expiration", "redelivered", "delivery_mode"}
 )
 
 #: Set while the worker's main process sends on a task's behalf.

@@ -20,9 +20,9 @@ from ..model.errors import EnqueueRefused
 from ..model.tenants import INHERITED, TENANT, ambient_tenant, key_text, tenant_id
 from ..model.text import duration_of, seconds, whole_number
 from ..store.backlog import Job
-from ..store.messages import as_protocol_2
+from ..store.messages import call_in
 from ..tasks.attempt import is_concluding
-from ..tasks.base import MAX_RETRIES, AbortableTask
+from ..tasks.base import ADDRESS, MAX_RETRIES, AbortableTask
 from .backlog import DEFERRED, JOB, Backlog, Send, checked_priority, on_behalf_of_task
 from .batches import current_batch
 from .duplicates import known_duplicate, survivor_result
@@ -172,7 +172,7 @@ class Capture:
         if batch and has_listeners():
             context = copy_context()
             context.run(current_batch.set, None)
-            check, self._checked = self._check_of(*as_protocol_2(message.body, None)[0][:2]), True
+            check, self._checked = self._check_of(*call_in(message.body)), True
             batch.postpone(self._backlog, check, partial(context.run, sender, self, name, message, **options))
         else:
             try:
@@ -188,7 +188,7 @@ class Capture:
             batch.member_made(self._producer)
 
     def _check_first(self, message: Any, options: dict[str, Any]) -> None:
-        conf, check = self._extension.app.conf, self._check_of(*as_protocol_2(message.body, None)[0][:2])
+        conf, check = self._extension.app.conf, self._check_of(*call_in(message.body))
         retries = conf.task_publish_retry if options.get("retry") is None else options["retry"]
         policy = {**conf.task_publish_retry_policy, **(options.get("retry_policy") or {})} if retries else None
         self._backlog.check([check] if check else [], policy)
@@ -221,27 +221,33 @@ class Capture:
             self._backlog.deliver([send], self._producer)
 
     def _prepare(self, task: AbortableTask, body: Any, options: dict[str, Any]) -> Send:
+        # Celery makes a property of every option, though these two are headers already.
+        options.pop("argsrepr", None)
+        options.pop("kwargsrepr", None)
         if signals.before_task_publish.receivers:
             self._heed_receivers(task, body, options["headers"])
         if self._is_sure:
+            if exchange := options["exchange"]:
+                address = [getattr(exchange, "name", exchange), options["routing_key"]]
+                options["headers"] = {ADDRESS: address, **(options["headers"] or {})}
             if self.shape and self._guarded and type(body) is tuple and not options["headers"]["expires"]:
                 headers = {name: value for name, value in options["headers"].items() if name != TENANT}
                 published = {**options, "headers": headers}
                 task._tenancy.precedent = Precedent(self.shape, self._router, self._queue, self._routable, published)
             send = self._backlog.prepare(task, self._tenant, self._queue, self._routable, body, options)
             if send.job and task._tenancy.key_rule:
-                self.job = self._keyed(task, send.job, *as_protocol_2(body, None)[0][:2])
+                self.job = self._keyed(task, send.job, *call_in(body))
         else:
             send = Send(None, body, options)
         if self._guarded and not self._checked:
-            send.check = send.job or self._check_of(*as_protocol_2(body, None)[0][:2])
+            send.check = send.job or self._check_of(*call_in(body))
         send.is_new = self._guarded
         send.retry_policy = options["retry_policy"] if options["retry"] else None
         return send
 
     def _heed_receivers(self, task: AbortableTask, body: Any, headers: dict[str, Any]) -> None:
         """A receiver of ``before_task_publish`` may have named the tenant, or changed the argument that does."""
-        (args, kwargs, _), named = as_protocol_2(body, None)[0], headers.get(TENANT)
+        (args, kwargs), named = call_in(body), headers.get(TENANT)
         given = self._tenant if named is None else tenant_id(named, "The tenant header")
         tenant = task._tenancy.tenant(args, kwargs, None, given)
         if tenant != self._tenant:

@@ -69,6 +69,12 @@ def as_protocol_2(body: Any, headers: dict[str, Any] | None) -> tuple[Any, dict[
     return converted, fields
 
 
+def call_in(body: Any) -> tuple[Any, Any]:
+    """The ``args`` and ``kwargs`` in a message's body."""
+    args, kwargs, _ = as_protocol_2(body, None)[0]
+    return args, kwargs
+
+
 class Envelope(NamedTuple):
     headers: dict[str, Any]
     properties: dict[str, Any]

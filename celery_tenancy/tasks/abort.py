@@ -39,6 +39,7 @@ class AbortSignal:
         self._callbacks: list[Callable[[], object]] = []
 
     def raise_if_aborted(self) -> None:
+        """Raises ``Aborted`` if the signal has fired."""
         if self.reason:
             raise Aborted(self.reason)
 
@@ -61,6 +62,7 @@ class AbortSignal:
             self._run_callbacks()
 
     def remove_callback(self, callback: Callable[[], object]) -> None:
+        """Takes back a callback that has not been called yet."""
         with contextlib.suppress(ValueError):
             self._callbacks.remove(callback)
 

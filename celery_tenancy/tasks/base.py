@@ -54,6 +54,8 @@ else:
 
 #: The header that carries the ``max_retries`` of one call.
 MAX_RETRIES = "tenancy_max_retries"
+#: The header that carries the exchange and routing key of a send that did not just name its queue.
+ADDRESS = "tenancy_address"
 
 
 def _inside_attempt(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,6 +144,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     @property
     def abort_signal(self) -> AbortSignal:
+        """Fires when this run is revoked or preempted, its worker shuts down, or its lease is lost."""
         attempt = current_attempt.get()
         return attempt.signal if attempt else AbortSignal()
 
@@ -161,6 +164,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     @property
     def last_checkpoint(self) -> Any:
+        """What this task, or an earlier attempt of it, last passed to ``checkpoint``. None if nothing."""
         return _checkpoint(self).last()
 
     @property
@@ -220,6 +224,19 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
         with _handing_over(self, "retried"):
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
 
+    def signature_from_request(
+        self, request: Any = None, args: Any = None, kwargs: Any = None, queue: Any = None, **options: Any
+    ) -> Any:
+        """Sent by its key again, a retry would reach every queue that the key does, and so run in each."""
+        grant, came = _attempt(self).grant, self.request.delivery_info or {}
+        if queue or not (grant and came.get("exchange")) or request not in (None, self.request):
+            return super().signature_from_request(request, args, kwargs, queue, **options)
+        signature = super().signature_from_request(request, args, kwargs, grant.queue, **options)
+        if not options.keys() & {"exchange", "routing_key"}:
+            address = [came["exchange"], came["routing_key"]]
+            signature.options["headers"] = {**(signature.options.get("headers") or {}), ADDRESS: address}
+        return signature
+
     def on_replace(self, sig: Any) -> Any:
         with _handing_over(self, "replaced"):
             return super().on_replace(sig)
@@ -252,6 +269,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
 class RateLimitedTask(AbortableTask[P, R]):
     """Adds ``limits``. Over a limit the task waits: it is never dropped, and spends no retry."""
 
+    #: The ``RateLimit`` and ``ConcurrencyLimit`` objects that each start must pass.
     limits: Sequence[Limit] = ()
 
     def report_cost(self, limit: RateLimit | str, cost: float) -> None:
@@ -281,6 +299,7 @@ class TenantTask(RateLimitedTask[P, R]):
 
     @property
     def tenant(self) -> Tenant | None:
+        """The tenant that this run belongs to, with its ``tier``."""
         attempt = current_attempt.get()
         return attempt.tenant if attempt else None
 
@@ -322,8 +341,7 @@ def _call_in_attempt(
         if attempt.grant:
             attempt.concluding = True
             attempt.flush()
-            if not hasattr(task.backend, "tenancy_insists"):
-                make_insistent(task.backend)
+            make_insistent(task.backend)
 
 
 @contextmanager

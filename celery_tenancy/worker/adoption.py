@@ -17,6 +17,7 @@ from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, job_of, lane_
 from ..store.backlog import PAGE_JOBS, Job, Placement, enqueue
 from ..store.messages import Envelope, as_protocol_2
 from ..store.retries import endlessly
+from ..tasks.base import ADDRESS
 from .housekeeper import Housekeeper
 from .intake import Intake
 from .routine import Routine
@@ -47,6 +48,9 @@ class Adoption:
         if body is not None or isinstance(message.payload, dict):
             _upgrade_to_protocol_2(message)
         message.tenancy_queue = self.intake.queue_of(message)
+        came, headers = message.delivery_info or {}, message.headers
+        if came.get("exchange") and (JOB not in headers or "x-death" in headers):
+            headers[ADDRESS] = [came["exchange"], came.get("routing_key")]
         self.receive(message)
 
     def receive(self, message: Any) -> None:

@@ -22,7 +22,7 @@ from ..model.tenants import carried_tenant
 from ..store.work import Grant
 from ..tasks.abort_channel import Recent, recent
 from ..tasks.attempt import Report, execute
-from ..tasks.base import own_tasks
+from ..tasks.base import ADDRESS, own_tasks
 from ..tasks.events import TenantEvents
 from ..tasks.outages import NoRoom, make_insistent
 from .attempts import AttemptHandle, LastReport
@@ -31,7 +31,7 @@ from .dispatcher import Dispatcher
 # Celery's own logger for this line, so that filters on it go on working.
 received_logger = logging.getLogger("celery.worker.strategy")
 
-CELERYS_HEADERS = {*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression"}
+CELERYS_HEADERS = {*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression", ADDRESS}
 
 
 def run(tracked: Any, *call: Any) -> Report:
@@ -100,8 +100,9 @@ class Launcher:
         if isinstance(nested := headers.get("headers"), dict):
             own.update(nested)
         request.request_dict["headers"] = own or None
-        # A retry goes where this says, and from there to the tenant's tier as it is then.
-        request.delivery_info.update(exchange="", routing_key=queue)
+        # Not a tier's queue: a retry goes where this says, and from there to the tenant's tier as it is then.
+        exchange, routing_key = request.request_dict.pop(ADDRESS, ("", queue))
+        request.delivery_info.update(exchange=exchange, routing_key=routing_key)
         return request
 
     def launch(self, attempt: AttemptHandle) -> None:

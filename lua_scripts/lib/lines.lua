@@ -48,7 +48,7 @@ function lines.first_ready(queue, flow)
 end
 
 -- Most flows have one ready lane, and those need no sorted set.
-function lines.make_ready(lane)
+local function make_ready(lane)
   local flow, queue, key = tenants.of(lane), queues.open(lane.queue), ready_key(lane.queue, lane.tenant)
   flow.lanes = flow.lanes + 1
   if flow.lanes == 1 then
@@ -163,7 +163,7 @@ function lines.enter(lane)
   if paused then
     join_gate(lane, { id = paused }, 0)
   else
-    lines.make_ready(lane)
+    make_ready(lane)
   end
 end
 
@@ -188,7 +188,7 @@ function lines.wake(lane, at, step)
   if states.get(id).line then
     call('ZADD', line_key(id), 'XX', string.format('%d', position(line, lane, step)), lane.tenant)
   end
-  lines.make_ready(lane)
+  make_ready(lane)
 end
 
 return lines

@@ -54,10 +54,6 @@ GROUP_SIGNALS = Difference(
 )
 REST_OF_CHAIN = Difference("The rest of a revoked or expired task's chain stays ``PENDING``.", ("outcome",))
 ON_SUCCESS = Difference("A custom ``Request``'s ``on_success`` is never called.", ("hooks in the request",))
-ROUTING_KEY = Difference(
-    "``delivery_info`` has the exchange and routing key of the send.",
-    ("*.delivery_info.exchange", "*.delivery_info.routing_key", "stored.queue"),
-)
 BAD_PRIORITY = Difference("A ``priority`` that is not a number is ignored on Redis.", ("*",))
 TEN_PRIORITIES = Difference("A Redis broker rounds priorities down", ("outcome", "starts on *"), REDIS)
 DEATH = Difference("decide what follows a death.", ("*",), REDIS)

@@ -1,5 +1,6 @@
 import signal
 from datetime import datetime, timezone
+from functools import partial
 
 import pytest
 from celery import signals
@@ -92,3 +93,38 @@ def test_a_worker_with_no_event_loop_never_waits_long_on_the_broker(make_fleet):
     fleet = make_fleet(worker_enable_remote_control=False)
     fleet.worker(pool="gevent", extend=f"{__name__}:note_waits")
     assert {event.seconds for event in fleet.wait("wait", 2)} == {0.01}
+
+
+def count_registrations(project):
+    def counted(pool, original, pipe, *args):
+        if pipe in pool._fileno_to_outq or pipe in pool._fileno_to_inq:
+            project.note("registration")
+        return original(pipe, *args)
+
+    def wrap(sender, **_):
+        poller = sender.hub.poller
+        for name in ("register", "unregister"):
+            setattr(poller, name, partial(counted, sender.pool._pool, getattr(poller, name)))
+
+    signals.worker_ready.connect(wrap, weak=False)
+
+
+@pytest.mark.patch("pool._pool._create_write_handlers", "pool._pool._result_handler._recv_message")
+def test_a_task_does_not_register_the_childrens_pipes_again(make_fleet):
+    fleet = make_fleet(extend=f"{__name__}:count_registrations")
+    fleet.worker(pool="prefork", size=2)
+    fleet.wait_status(fleet.work.delay(), "COMPLETED")
+    before = len(fleet.history("registration"))
+    for _ in range(10):
+        fleet.wait_status(fleet.work.delay(), "COMPLETED")
+    # Celery unregisters a pipe once after each write.
+    assert len(fleet.history("registration")) - before < 20
+
+
+def test_a_message_and_a_result_that_overflow_a_pipe_arrive_whole(make_fleet):
+    fleet = make_fleet()
+    fleet.worker(pool="prefork", size=1)
+    values = ["x" * size for size in (3000, 4000, 300_000, 1)]
+    failing = fleet.add.delay("x" * 300_000)
+    assert [fleet.echo.delay(value).get(PATIENCE) for value in values] == values
+    fleet.wait_status(failing, "FAILED")

@@ -12,6 +12,7 @@ from celery_tenancy import Draining, TenantTask
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.sending.backlog import rank_of
 from celery_tenancy.surfaces.metrics import TenancyCollector
+from celery_tenancy.tasks.attempt import current_attempt
 from tests.conftest import rabbit
 from tests.harness.processes import PATIENCE, ROOT, until
 
@@ -27,7 +28,7 @@ def add_topics(project):
 
     @project.task(name="where", base=TenantTask, bind=True)
     def where(self, label):
-        project.note("ran", label=label, queue=self.request.delivery_info["routing_key"].removeprefix(name))
+        project.note("ran", label=label, queue=current_attempt.get().grant.queue.removeprefix(name))
 
 
 @pytest.mark.patch("connection.transport._deliver", case="redis")

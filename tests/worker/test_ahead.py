@@ -38,7 +38,10 @@ def add_tasks(project):
 def make(make_fleet):
     def make(**config):
         fleet = make_fleet(
-            extend=f"{__name__}:add_tasks", tenancy_tier_resolver="tests.project:tier_from_name", result_backend=None, **config
+            extend=f"{__name__}:add_tasks",
+            tenancy_tier_resolver="tests.project:tier_from_name",
+            result_backend=None,
+            **config,
         )
         stop_clock(fleet.app)
         return fleet
@@ -81,7 +84,8 @@ def test_many_short_tasks_share_a_call(make, name):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in ("once", "unique", "preemptible", "daily", "smooth", "capped")] + [("short", {"expires": 10**7})],
+    [(name, {}) for name in ("once", "unique", "preemptible", "daily", "smooth", "capped")]
+    + [("short", {"expires": 10**7})],
 )
 def test_a_task_that_could_be_harmed_waits_in_redis(make, name, options):
     fleet = make()
@@ -160,7 +164,12 @@ def test_a_late_start_does_not_break_a_rate(make):
     skip_ahead(worker.store, 0.049)
     worker.claim(0, [worker.settlement(claim, seconds=SHORT) for claim in claims])
     assert len(worker.node.dispatcher.ahead.claims) > 10
-    worker.run(900, slots=200, seconds=lambda claim: 0, on_start=lambda claim: starts.append(SimpleNamespace(at=clock.now / 1000)))
+    worker.run(
+        900,
+        slots=200,
+        seconds=lambda claim: 0,
+        on_start=lambda claim: starts.append(SimpleNamespace(at=clock.now / 1000)),
+    )
     assert most_in_window(starts, 1) == 400
 
 
