@@ -8,7 +8,7 @@ from pathlib import Path
 import celery_tenancy
 
 PACKAGE = f"{Path(celery_tenancy.__file__).parent}/"
-MOST_FILES = 20
+MOST_FILES = 23
 
 
 def profiler(on_call):

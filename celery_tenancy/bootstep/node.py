@@ -41,7 +41,6 @@ from ..migration.upgrade import Upgrade
 from ..model.errors import ConfigurationError, FormatError
 from ..model.outcomes import Cancelled
 from ..model.text import counted
-from ..sending.backlog import stamp_marks
 from ..store import controls, reports, work
 from ..store.policy import Policy
 from ..store.removal import id_mark
@@ -57,7 +56,7 @@ from ..worker.claims import RedisSource
 from ..worker.dispatcher import Dispatcher
 from ..worker.housekeeper import Housekeeper
 from ..worker.intake import Intake
-from ..worker.launcher import Launcher
+from ..worker.launcher import Launcher, marks_of
 from ..worker.lease import Lease
 from ..worker.preemption import Preemption
 from ..worker.routine import RETRY_SECONDS, Routine
@@ -115,7 +114,7 @@ class Node:
         self._preemption, self._timings = Preemption(own_store, ledger), TimingReporter(store, ledger)
         self.upgrade = Upgrade(app, settings.lease)
         self.upgrading = Routine("The upgrade", self.upgrade.step)
-        launcher = Launcher(consumer, dispatcher, housekeeper.conclude)
+        launcher = self._launcher = Launcher(consumer, dispatcher, housekeeper.conclude)
         parts: dict[str, Any] = {
             "dispatcher": dispatcher,
             "ledger": ledger,
@@ -213,9 +212,10 @@ class Node:
     def on_revoke(self, marks: list[str], signum: int | None = None) -> None:
         """Redis may be away, so the tasks that run here are told at once. ``signum`` comes with ``terminate``."""
         named, pool_can_kill = set(marks), self.dispatcher.has_children or self._consumer.pool.is_green
+        self._launcher.overhear(marks)
         for attempt in self.ledger.running():
             request = attempt.request
-            if named.intersection([id_mark(request.id), *stamp_marks(request.stamps or {})]):
+            if named.intersection(marks_of(request)):
                 if signum and request.task._tenancy.is_async and not pool_can_kill:
                     attempt.termination = Cancelled(True, signum)
                     self.ledger.abort([attempt.grant.ticket], TERMINATED)

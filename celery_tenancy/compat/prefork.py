@@ -1,9 +1,13 @@
-"""Which children of a prefork pool can take a task. These parts of Celery are private; ``tests/compat`` pins them."""
+"""Handing tasks to a prefork pool's children. These parts of Celery are private; ``tests/compat`` pins them."""
 
 from __future__ import annotations
 
 import select
+from collections.abc import Callable
 from typing import Any
+
+#: The path from a consumer to what reads its children's messages.
+READER = "pool._pool._result_handler"
 
 
 def has_starting_child(pool: Any) -> bool:
@@ -29,8 +33,19 @@ def write_now(pool: Any, hub: Any, job: Any) -> None:
         hub.consolidate_callback(list(inner._all_inqueues - inner._busy_workers)[:1])
 
 
-def watch_pipes_only_for_writes(pool: Any, hub: Any) -> None:
+def create_write_handlers(original: Callable[[Any], None], consumer: Any, hub: Any) -> None:
     """On each turn of the loop, Celery tries to unregister every child's pipe, even if none is registered."""
-    inner = pool._pool
+    original(hub)
+    inner = consumer.pool._pool
     on_poll_start, unwritten = inner.on_poll_start, inner.outbound_buffer
     inner.on_poll_start = lambda: on_poll_start() if unwritten or hub.writers else None
+
+
+def reading_from_children(original: Callable[..., Any], consumer: Any) -> Callable[..., Any]:
+    """After each message, Celery registers the child's pipe anew. Only one that came in parts needs that."""
+
+    def restore(pipe: int, handler: Callable[..., Any], *args: Any) -> None:
+        if consumer.hub.readers.get(pipe) != (handler, args):
+            consumer.hub.add_reader(pipe, handler, *args)
+
+    return lambda _add_reader, pipe, on_message: original(restore, pipe, on_message)

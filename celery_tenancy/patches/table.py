@@ -26,8 +26,8 @@ from celery.worker.worker import WorkController
 from kombu.utils import functional
 
 from ..app import pickling
-from ..compat import private
-from ..sending import canvas, capture
+from ..compat import prefork, private
+from ..sending import calls, canvas, capture
 from ..slots.beat import drive_slot_processors
 from ..tasks import declarations
 from ..tasks.abort_channel import prepare_child
@@ -50,13 +50,13 @@ class Patch(NamedTuple):
     #: Takes the original, then the consumer unless the moment is IMPORT, then the original's arguments.
     wrapper: Callable[..., Any]
     applies: Callable[[Any], bool] = lambda consumer: True
-    #: The wrapper takes the original alone and returns its replacement, which spares a hot path one call.
+    #: The wrapper takes no arguments of the original's, and returns its replacement. That spares a hot path one call.
     is_decorator: bool = False
 
 
 IMPORT, BOOT, CONNECT = Moment
 PATCHES = (
-    Patch(IMPORT, celery.Celery, "send_task", capture.around_send_task, is_decorator=True),
+    Patch(IMPORT, celery.Celery, "send_task", calls.around_send_task, is_decorator=True),
     Patch(IMPORT, celery.Celery, "_task_from_fun", declarations.checked),
     Patch(IMPORT, celery.Celery, "register_task", declarations.checked),
     Patch(IMPORT, celery.Celery, "__reduce_keys__", pickling.reduce_keys),
@@ -87,8 +87,15 @@ PATCHES = (
     Patch(BOOT, functional, "sleep", worker.sleep, worker.is_green),
     Patch(CONNECT, "pool", "flush", worker.flush_pool, worker.has_async_children),
     Patch(CONNECT, "pool._pool", "_event_process_exit", worker.on_child_exit, worker.has_async_children),
-    Patch(CONNECT, "pool._pool", "_create_write_handlers", worker.create_write_handlers, worker.has_async_children),
-    Patch(CONNECT, "pool._pool._result_handler", "_recv_message", worker.read_from_child, worker.has_async_children),
+    Patch(CONNECT, "pool._pool", "_create_write_handlers", prefork.create_write_handlers, worker.has_async_children),
+    Patch(
+        CONNECT,
+        prefork.READER,
+        "_recv_message",
+        prefork.reading_from_children,
+        worker.has_async_children,
+        is_decorator=True,
+    ),
     Patch(CONNECT, "task_consumer.channel.qos", "can_consume", worker.can_consume, worker.disables_prefetch),
     Patch(CONNECT, "connection.transport", "_deliver", transport.deliver, transport.is_virtual),
     Patch(CONNECT, "connection", "drain_events", worker.drain_tasks, worker.blocks_on_redis),
@@ -104,7 +111,7 @@ def _wrapped(original: Any, patch: Patch, *context: Any) -> Any:
     def passing_on(*args: Any, **options: Any) -> Any:
         return wrapper(original, *context, *args, **options)
 
-    wrapped = wraps(original)(wrapper(original) if patch.is_decorator else passing_on)
+    wrapped = wraps(original)(wrapper(original, *context) if patch.is_decorator else passing_on)
     vars(wrapped)["tenancy_wrapper"] = wrapper
     return wrapped
 

@@ -12,7 +12,7 @@ from redis.exceptions import OutOfMemoryError
 
 from ..app.connections import is_redis
 from ..app.extension import extension_of
-from ..compat import prefork, private
+from ..compat import private
 
 STEP = "celery_tenancy.bootstep.step:TenancyStep"
 
@@ -62,21 +62,6 @@ def on_child_exit(original: Original, _consumer: Any, hub: Any, process: Any) ->
     while process.exitcode is None and time.monotonic() < deadline:
         time.sleep(0.001)
     original(hub, process)
-
-
-def create_write_handlers(original: Original, consumer: Any, hub: Any) -> None:
-    original(hub)
-    prefork.watch_pipes_only_for_writes(consumer.pool, hub)
-
-
-def read_from_child(original: Original, consumer: Any, add_reader: Original, pipe: int, on_message: Original) -> Any:
-    """After each message Celery registers the child's pipe anew. Only one that came in parts needs that."""
-
-    def restore(pipe: int, handler: Original, *args: Any) -> None:
-        if consumer.hub.readers.get(pipe) != (handler, args):
-            add_reader(pipe, handler, *args)
-
-    return original(restore, pipe, on_message)
 
 
 def can_consume(_original: Original, consumer: Any) -> bool:

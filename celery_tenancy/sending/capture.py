@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from contextvars import copy_context
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -14,47 +13,17 @@ from kombu import serialization
 from kombu.common import Broadcast
 
 from ..app.bindings import destination
-from ..app.extension import CHECK_ONLY, GUARD, Extension, extension_of
-from ..compat import private
+from ..app.extension import Extension
 from ..model.errors import EnqueueRefused
-from ..model.tenants import INHERITED, TENANT, ambient_tenant, key_text, tenant_id
-from ..model.text import duration_of, seconds, whole_number
+from ..model.tenants import TENANT, tenant_id
 from ..store.backlog import Job
 from ..store.messages import call_in
 from ..tasks.attempt import is_concluding
-from ..tasks.base import ADDRESS, MAX_RETRIES, AbortableTask
-from .backlog import DEFERRED, JOB, Backlog, Send, checked_priority, on_behalf_of_task
+from ..tasks.base import ADDRESS, AbortableTask
+from .backlog import Backlog, Send, checked_priority, on_behalf_of_task
 from .batches import current_batch
 from .duplicates import known_duplicate, survivor_result
-from .naming import assign_tenant
-from .precedents import Precedent, has_listeners, is_repeatable, shape_of
-
-_POSITIONAL = ("countdown", "eta", "task_id", "producer", "connection", "router", "result_cls", "expires")
-
-
-def _add_reprs(args: Any, kwargs: Any, options: dict[str, Any]) -> None:
-    """For a few numbers and names, Python's repr is Celery's, at a tenth of the cost."""
-    if not kwargs:
-        options.setdefault("kwargsrepr", "{}")
-    elif type(kwargs) is dict and len(kwargs) < 6 and all(map(_is_simple, (*kwargs, *kwargs.values()))):
-        options.setdefault("kwargsrepr", repr(kwargs))
-    if type(args) in (tuple, list) and len(args) < 8 and all(map(_is_simple, args)):
-        options.setdefault("argsrepr", repr(args))
-
-
-def _is_simple(value: object) -> bool:
-    if type(value) is str:
-        return len(value) < 64 and value.isprintable() and "'" not in value and "\\" not in value
-    return value is None or type(value) is bool or (type(value) is int and value.bit_length() < 64)
-
-
-def _read_durations(options: dict[str, Any]) -> None:
-    countdown, expires = options.get("countdown"), options.get("expires")
-    if isinstance(countdown, (str, timedelta)):
-        options["countdown"] = seconds("countdown", countdown)
-    # Other text is a date, which Celery reads.
-    if isinstance(expires, (str, timedelta)) and (lifetime := duration_of(expires)) is not None:
-        options["expires"] = lifetime
+from .precedents import Precedent, has_listeners
 
 
 def _goes_by_name(queue: Any, route: dict[str, Any], *, is_retry: bool) -> bool:
@@ -267,50 +236,3 @@ def create_task_sender(original: Callable[..., Any], amqp: Any) -> Callable[...,
         return sender(producer, name, message, *args, **options)
 
     return send_task_message
-
-
-def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
-    def send_task(app: Any, /, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any) -> Any:
-        if rest:
-            options.update(zip(_POSITIONAL, rest, strict=False))
-        extension = extension_of(app)
-        if not app.finalized and app.autofinalize and extension.in_use:
-            app.finalize()
-        if not (extension.in_use or ambient_tenant.get() or options.get(INHERITED) or key_text(options.get(TENANT))):
-            return original(app, name, args, kwargs, **options)
-        task = options.get("task_type") or private.registered_task(app, name)
-        ours = isinstance(task, AbortableTask)
-        if ours and options.get("headers"):
-            options["headers"] = {key: value for key, value in options["headers"].items() if key not in (JOB, DEFERRED)}
-        tenant = assign_tenant(task, args or (), kwargs or {}, options)
-        guard, pending = options.pop(GUARD, None), options.pop(CHECK_ONLY, None)
-        is_alone = ours and guard is None and pending is None and not (current_batch.get() or on_behalf_of_task.get())
-        shape = shape_of(app, options) if is_alone and not task._tenancy.key_rule else None
-        if shape and (precedent := task._tenancy.precedent) and name == task.name and precedent.fits(shape, app):
-            _add_reprs(args or (), kwargs, options)
-            return precedent.follow(extension.backlog, task, tenant, args, kwargs, options)
-        if ours:
-            if options.get("max_retries") is not None:
-                most = whole_number("max_retries", options.pop("max_retries"), least=0)
-                options["headers"] = {**(options.get("headers") or {}), MAX_RETRIES: most}
-            if "countdown" in options or options.get("expires") is not None:
-                _read_durations(options)
-            _add_reprs(args or (), kwargs, options)
-        if not (current_batch.get() or ((ours or is_concluding()) and extension.is_own_broker(options))):
-            return original(app, name, args, kwargs, **options) if pending is None else None
-
-        capture = Capture(extension, task if ours else None, tenant, guard, options)
-        if pending is not None:
-            capture.check_only(name, args or (), kwargs or {}, options, pending)
-            return None
-        if capture.may_merge and (result := capture.shortcut(args or (), kwargs or {}, options)):
-            return result
-        capture.shape = shape if shape and name == task.name and is_repeatable(original, app, shape) else None
-        options["router"] = options["producer"] = capture
-        try:
-            result = original(app, name, args, kwargs, **options)
-        finally:
-            capture.release()
-        return capture.result_of(result) if capture.job else result
-
-    return send_task

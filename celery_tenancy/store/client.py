@@ -63,5 +63,6 @@ class Client(redis.Redis):
                 raise exceptions.ConnectionError("The store has moved to another node.")
             return type(subscription).get_message(subscription, **options)
 
-        subscription.get_message = get_message
+        if primary.is_in_cluster:
+            subscription.get_message = get_message
         return subscription

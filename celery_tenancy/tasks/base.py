@@ -341,7 +341,8 @@ def _call_in_attempt(
         if attempt.grant:
             attempt.concluding = True
             attempt.flush()
-            make_insistent(task.backend)
+            if not hasattr(task.backend, "tenancy_insists"):
+                make_insistent(task.backend)
 
 
 @contextmanager

@@ -33,12 +33,7 @@ class Children:
         """Whether some child is neither idle nor running. Nothing wakes the dispatcher when it is replaced or up."""
         return bool(private.idle_children(self._pool) + running < self._pool.num_processes)
 
-    def on_job(self, job: Any, running: int) -> None:
-        prefork.write_now(self._pool, self._consumer.hub, job)
-        if self.autoscaler:
-            self._keep_up(running)
-
-    def _keep_up(self, running: int) -> None:
+    def keep_up(self, running: int) -> None:
         """After that early task the pool doubles, since it would be slow to grow by one child at a time."""
         autoscaler = self.autoscaler
         if running >= autoscaler.processes and prefork.has_starting_child(self._pool):

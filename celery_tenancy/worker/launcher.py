@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,11 @@ from celery.utils.functional import noop
 from celery.worker import state
 from kombu.utils.imports import symbol_by_name
 
-from ..compat import private
+from ..compat import prefork, private
 from ..model.outcomes import Cancelled, Failed, Returned
 from ..model.tenants import carried_tenant
+from ..sending.backlog import stamp_marks
+from ..store.removal import id_mark
 from ..store.work import Grant
 from ..tasks.abort_channel import Recent, recent
 from ..tasks.attempt import Report, execute
@@ -32,6 +34,12 @@ from .dispatcher import Dispatcher
 received_logger = logging.getLogger("celery.worker.strategy")
 
 CELERYS_HEADERS = {*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression", ADDRESS}
+OVERHEARD_SECONDS = 2
+
+
+def marks_of(request: Any) -> list[str]:
+    """What a revoke can name it by."""
+    return [id_mark(request.id), *stamp_marks(request.stamps or {})]
 
 
 def run(tracked: Any, *call: Any) -> Report:
@@ -69,6 +77,7 @@ class Launcher:
         if dispatcher.has_children:
             most_memory = consumer.pool.options["max_memory_per_child"] if dispatcher.children else None
             self._entry = partial(run_in_child, most_memory)
+        self._overheard: tuple[set[str], float] = set(), 0
         self.tasks = own_tasks(consumer.app)
         self._request_classes = {
             name: private.on_revoked_announcement(symbol_by_name(task.Request), _note_termination)
@@ -105,9 +114,19 @@ class Launcher:
         request.delivery_info.update(exchange=exchange, routing_key=routing_key)
         return request
 
+    def overhear(self, marks: Iterable[str]) -> None:
+        """Any thread may call it. Until Redis has this revoke, it still grants the tasks that it names."""
+        earlier, until = self._overheard
+        now = time.monotonic()
+        self._overheard = {*marks, *(earlier if now < until else ())}, now + OVERHEARD_SECONDS
+
+    def _was_overheard(self, request: Any) -> bool:
+        marks, until = self._overheard
+        return bool(marks) and time.monotonic() < until and not marks.isdisjoint(marks_of(request))
+
     def launch(self, attempt: AttemptHandle) -> None:
         try:
-            if state.revoked and attempt.request.id in state.revoked:
+            if (state.revoked and attempt.request.id in state.revoked) or self._was_overheard(attempt.request):
                 # The worker has heard a revoke that Redis does not have yet.
                 attempt.stop(Cancelled())
                 return
@@ -142,8 +161,10 @@ class Launcher:
             correlation_id=request.id,
         )
         private.remember_job(request, job)
-        if job is not None and self._dispatcher.children:
-            self._dispatcher.children.on_job(job, len(self._dispatcher.occupancy.busy))
+        if job is not None and (children := self._dispatcher.children):
+            prefork.write_now(consumer.pool, consumer.hub, job)
+            if children.autoscaler:
+                children.keep_up(len(self._dispatcher.occupancy.busy))
         return job is not None
 
     def _announce(self, request: Any) -> None:

@@ -59,8 +59,11 @@ end
 -- as fit in TURN, while that stays a small part of one round of the tenants.
 local function turn_length(claim, queue, flow, lane)
   if not (queue.by_time and flow.only) or lane.kind or lane.turn or store.upgrading then return 1 end
-  local most = claim.ahead > 0 and claim.free + claim.ahead or math.min(queue.size / 8, claim.free)
-  local length = math.min((claim.ahead > 0 and TURN_AHEAD or TURN) / (flow.estimate or queue.estimate), most, lane.waiting)
+  local turn, most = TURN, math.min(queue.size / 8, claim.free)
+  if claim.ahead > 0 then
+    turn, most = TURN_AHEAD, claim.free + claim.ahead
+  end
+  local length = math.min(turn / (flow.estimate or queue.estimate), most, lane.waiting)
   return length < 2 and 1 or math.floor(length)
 end
 
@@ -90,7 +93,8 @@ end
 -- Hands out some of the lane's jobs and returns true, or changes nothing.
 local function try_ahead(claim, queue, flow, lane)
   local ahead = require('lib.ahead')
-  if not (ahead.suits_lane(queue, flow, lane) and policies.agrees(claim.worker.policy, queue, lane.task)) then return end
+  if not ahead.suits_lane(queue, flow, lane) then return end
+  if not policies.agrees(claim.worker.policy, queue, lane.task) then return end
   local first, count = read_first(lane, turn_length(claim, queue, flow, lane), ahead.suits_job)
   if count == 0 or lane.shape ~= policies.in_force(queue, lane.task).shape then return end
   local gates, terms, has_line, task = gates_of(lane, jobs.find(lane.head))

@@ -30,7 +30,7 @@ LIMITS = [
     ),
     Mutant(
         "lua: only a rate's first window holds",
-        {"for index = 1, #rate.windows do": "for index = 1, 1 do"},
+        {"for index = 1, #rate.windows do local limit": "for index = 1, 1 do local limit"},
         "test_each_algorithm_agrees_with_a_plain_model[Sliding-0]",
     ),
     Mutant(
@@ -137,7 +137,7 @@ DELIVERY = [
     ),
     Mutant(
         "lua: a resent claim is granted afresh",
-        {"if free > 0 and serial <= worker.serial then": "if false then"},
+        {"if free + ahead > 0 and serial <= worker.serial then": "if false then"},
         "test_a_lost_reply_neither_loses_repeats_nor_charges_twice[redis]",
         stalls=True,
     ),

@@ -57,7 +57,7 @@ MUTANTS = [
     ),
     Mutant(
         "tasks: a chord counts a member twice",
-        {"count_members_once(backend) for name": "for name"},
+        {"count_members_once(backend) FirstResults": "FirstResults"},
         "test_repeats_before_and_after_the_join_change_nothing[counter]",
     ),
     Mutant(

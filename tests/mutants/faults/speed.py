@@ -1,0 +1,78 @@
+"""Faults in the short ways: claiming ahead, following an earlier send, and storing a first result."""
+
+from tests.mutants.mutant import Mutant
+
+HARMED = "test_a_task_that_could_be_harmed_waits_in_redis"
+GO_BACK = "test_those_that_cannot_start_go_back_as_they_were"
+
+MUTANTS = [
+    Mutant(
+        "ahead: nothing is claimed", {"if pace > 2 else 0": "if False else 0"}, "test_many_short_tasks_share_a_call"
+    ),
+    Mutant("ahead: a task with one delivery is claimed", {"job.deliveries > 1": "true"}, HARMED),
+    Mutant("ahead: a day's quota is spent", {"name == 'month' or period > MINUTE": "false"}, HARMED),
+    Mutant("ahead: a cap is filled", {"math.floor(gate.cap / 4) - gate.running": "gate.cap - gate.running"}, HARMED),
+    Mutant(
+        "ahead: pause_on_error is outrun",
+        {"and not (queue.limits and queue.limits.pause_on_error)": ""},
+        "test_a_queue_that_pauses_on_an_error_has_none_ahead",
+    ),
+    Mutant(
+        "ahead: a rate has no slack for a late start",
+        {"delay = LATEST": "delay = 0"},
+        "test_a_late_start_does_not_break_a_rate",
+    ),
+    Mutant(
+        "ahead: an unstarted task counts as redelivered",
+        {"outcomes.Unstarted = put_back": "function outcomes.Unstarted(...) outcomes.Returned(...) end"},
+        GO_BACK,
+    ),
+    Mutant("ahead: RetryAfter holds none back", {"type(settlement.outcome) is Postponed": "False"}, GO_BACK),
+    Mutant(
+        "ahead: the solo pool keeps them behind a long task",
+        {"self.runs_inline and self.ahead.claims and not self._flusher_watches": "False"},
+        "test_a_long_task_in_a_flood_holds_up_no_other[solo]",
+        stalls=True,
+    ),
+    Mutant(
+        "ahead: waiting is charged",
+        {"max(account.running - (account.ahead or 0), 0)": "account.running"},
+        "test_waiting_in_the_worker_is_not_charged_as_worker_time",
+    ),
+    Mutant(
+        "ahead: nothing is charged",
+        {"if line.size > 0 then charge(line, account, milliseconds) end": ""},
+        "test_waiting_in_the_worker_is_not_charged_as_worker_time",
+    ),
+    Mutant(
+        "ahead: a long task pays only at its end",
+        {"now - job.started > NOT_SHORT": "false"},
+        "test_a_task_that_turns_out_long_pays_as_it_goes",
+    ),
+    Mutant("precedent: other options follow it", {"shape == self.shape and": ""}, "test_it_makes_the_same_message"),
+    Mutant(
+        "precedent: new routes are ignored",
+        {"and app.amqp.router is self.router": ""},
+        "test_what_changes_in_between_is_heeded",
+    ),
+    Mutant(
+        "precedent: receivers hear nothing",
+        {"or has_listeners() or app.current_worker_task": "or app.current_worker_task"},
+        "test_what_changes_in_between_is_heeded",
+    ),
+    Mutant(
+        "precedent: the guards are skipped",
+        {"= ( send.job, True,": "= ( None, True,"},
+        "test_it_is_checked_and_guarded",
+    ),
+    Mutant(
+        "results: a success is overwritten",
+        {"""self._backend.decode(earlier)["status"] == states.SUCCESS""": "False"},
+        "test_an_earlier_state_is_replaced_unless_it_is_a_success",
+    ),
+    Mutant(
+        "results: a first one never expires",
+        {"expires > 0 and { 'EX', expires } or {}": "{}"},
+        "test_it_takes_one_call_and_is_announced_and_expires",
+    ),
+]
