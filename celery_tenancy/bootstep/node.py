@@ -132,7 +132,7 @@ class Node:
             self.claims.settled_elsewhere = self.broker.will_settle
         self.notice_handlers: dict[str, Callable[..., object]] = {
             "work": self.claims.wake,
-            "revoke": lambda ticket: ledger.abort([ticket], REVOKED),
+            "revoke": self._on_revoke_notice,
             "preempt": ledger.preempt,
             "announce": housekeeper.look_for_announcements,
             "changed": self.broker.reconsider if self.broker else noop,
@@ -208,6 +208,13 @@ class Node:
                 self._consumer.event_dispatcher.send(**event)
 
         self.dispatcher.call_soon(send)
+
+    def _on_revoke_notice(self, ticket: str) -> None:
+        if not self.ledger.held.get(ticket):
+            # It may have been claimed ahead, and the child that would get it may not be there yet to hear of this.
+            self.dispatcher.ahead.give_back()
+            self.dispatcher.wake()
+        self.ledger.abort([ticket], REVOKED)
 
     def on_revoke(self, marks: list[str], signum: int | None = None) -> None:
         """Redis may be away, so the tasks that run here are told at once. ``signum`` comes with ``terminate``."""
