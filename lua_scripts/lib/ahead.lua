@@ -4,7 +4,7 @@ local store = require('lib.store')
 
 -- In milliseconds. `worker/ahead.py` has LATEST too.
 local SHORT, LATEST, MINUTE = 5, 50, 60000
-local ahead = {}
+local ahead = { LATEST = LATEST }
 
 -- A lane that a gate has held lately needs all that the gate allows.
 function ahead.suits_lane(queue, flow, lane)

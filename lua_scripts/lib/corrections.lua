@@ -42,15 +42,17 @@ local function refund_entries(entries, amount, charge_ends)
   return amount
 end
 
--- Undoes `postpone_entries`, and returns the debt. No charge lasts beyond `horizon`.
+-- Undoes `postpone_entries`, and returns the debt: all that lasts beyond `horizon`. So does the charge of a task that
+-- has just been claimed ahead, which must not end sooner for it. Also returns until when to charge the debt.
 local function recall_entries(entries, length, horizon)
-  local debt = 0
+  local debt, ends = 0, now + length
   for _, entry in ipairs(entries) do
+    if entry[1] <= horizon + require('lib.ahead').LATEST then ends = max(ends, entry[1]) end
     local rounds = max(math.ceil((entry[1] - horizon) / length), 0)
     entry[1], debt = entry[1] - rounds * length, debt + rounds * entry[2]
   end
   if debt > 0 then table.sort(entries, function(one, other) return one[1] < other[1] end) end
-  return debt
+  return debt, ends
 end
 
 -- Room that would have come free is used up for one more window, the earliest first.
@@ -82,7 +84,7 @@ function correct.sliding(state, limit, period, amount, slack, charged_at)
   local entries, length, used = read_entries(state), period + slack, 0
   if amount < 0 and charged_at and charged_at + length <= now then return end
   -- A limiter shares its windows with tasks, whose charges last a little longer than its own.
-  local debt = recall_entries(entries, length, now + period + admission.slack({ starts = true }, period) + 1e-3)
+  local debt, ends = recall_entries(entries, length, now + period + admission.slack({ starts = true }, period) + 1e-3)
   if amount >= 0 then
     debt = debt + amount
   elseif charged_at then
@@ -95,7 +97,7 @@ function correct.sliding(state, limit, period, amount, slack, charged_at)
     used = used + entry[2]
   end
   local fits = min(max(limit - used, 0), debt)
-  entries[#entries + 1] = { now + length, fits }
+  entries[#entries + 1] = { ends, fits }
   if debt > fits then postpone_entries(entries, debt - fits, used + fits, length) end
   merge_entries(entries, limit)
   return write_entries(entries, #state > 0 and struct.unpack('d', state, 9) or now, length)
