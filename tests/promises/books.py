@@ -11,6 +11,8 @@ from .windows import ALGORITHMS, LATEST
 
 #: A worker may keep an outcome to itself for this long.
 SETTLING = 10
+#: A task that was claimed ahead starts within this time, or goes back. Outcomes may wait for it.
+AHEAD = 50
 #: No run of deaths fails a task sooner.
 DELIVERIES = 3
 
@@ -23,8 +25,8 @@ class Job:
     code: Code
     sent_at: int
     stream: object = None
-    #: "scheduled", "blocked" (by its key), "waiting", "running", "stranded" (on a dead worker), its final
-    #: ``TaskState``, or "DUPLICATE".
+    #: "scheduled", "blocked" (by its key), "waiting", "claimed" (ahead), "running", "stranded" (on a dead worker),
+    #: its final ``TaskState``, or "DUPLICATE".
     state: str = "scheduled"
     #: When it joined the back of its lane, and a serial number.
     place: tuple = ()
@@ -187,10 +189,20 @@ class Books:
             for limit, period in gate.rate.windows if gate.rate and cost else ():
                 self._window(gate, period).charge(limit, cost, now)
             self._openings[gate.id].clear()
+        return self.occupy(job)
+
+    def occupy(self, job):
         # A tier's and a queue's caps also count the tasks that started before there was a cap.
         slots = {("tenant", job.send.tenant), ("queue", job.send.queue), *(gate.id for gate in self.gates(job))}
         self.running.update(slots)
         return slots
+
+    def reserve(self, job, now):
+        """It is claimed ahead. Its rates may stay charged even if it never starts."""
+        for gate in self.gates(job):
+            for _, period in gate.rate.windows if gate.rate and gate.rate.algorithm == "sliding" else ():
+                self._window(gate, period).reserve(now + AHEAD)
+            self._openings[gate.id].clear()
 
     def correct(self, job, charged_at, now):
         """Its true cost takes the place of its estimate."""

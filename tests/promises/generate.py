@@ -4,7 +4,22 @@ import random
 from dataclasses import replace
 
 from .features import with_features
-from .scenario import ROUND_ROBIN, STRICT, WEIGHTED, Code, Limit, Rate, Scenario, Send, Stream, Task, Terms, Wait
+from .scenario import (
+    ROUND_ROBIN,
+    STRICT,
+    WEIGHTED,
+    Code,
+    Key,
+    Limit,
+    Rate,
+    Retry,
+    Scenario,
+    Send,
+    Stream,
+    Task,
+    Terms,
+    Wait,
+)
 
 QUEUES = ("celery", "mail", "bulk")
 DEAREST = 5
@@ -338,10 +353,60 @@ def mixed(dice):
     return with_features(dice, deployed(dice), keys=0.6, costs=0.5, preemptible=0.6)
 
 
+def _brisk_send(dice, send):
+    """Now and then one of the short tasks is long."""
+    send = replace(
+        send, takes=dice.one_of(60, 200) if dice.chance(0.02) else dice.randint(0, 3), user=dice.randrange(20)
+    )
+    endings = dice.one_of(("fail",), ("reject",), (Retry(0),), (Retry(20),), (Wait(20),), ("die",))
+    return replace(send, endings=endings) if dice.chance(0.03) else send
+
+
+def brisk(dice):
+    """Floods of short tasks, which workers claim ahead, under limits that bind only at times."""
+
+    def rate():
+        return Rate(((dice.one_of(40, 100), dice.one_of(50, 200)),))
+
+    named = {"rate": Limit(rate()), "cap": Limit(cap=dice.one_of(16, 64)), "user": Limit(cap=8, by="user")}
+    tiers = {"free": Terms(1, dice.one_of(None, 32), dice.one_of(None, None, rate())), "pro": Terms(5)}
+    tasks = {
+        f"task{n}": Task(tuple(dice.sample(sorted(named), dice.one_of(0, 0, 1, 2))), key=key)
+        for n, key in enumerate([None, dice.one_of(None, Key("ordered", "user"))])
+    }
+    code = Code(tiers, tasks, named, scheduling=dice.one_of(WEIGHTED, WEIGHTED, ROUND_ROBIN, STRICT))
+    queues, actions = QUEUES[: dice.one_of(1, 1, 2)], []
+    for number in range(8):
+        send = Send(f"{dice.choice(list(tiers))}-{number % 2}", dice.choice(list(tasks)), 0, dice.choice(queues))
+        actions.append((dice.one_of(0, dice.randrange(200)), "send", [_brisk_send(dice, send) for _ in range(50)]))
+    workers = [(queues, dice.one_of(1, 2, 4)) for _ in range(dice.randint(1, 2))]
+    scenario = Scenario(code, workers, actions, lease=8000, claims_ahead=True)
+    for _ in range(dice.randint(2, 6)):
+        actions += _steering(dice, scenario, dice.randrange(20, 300))
+    actions += [(dice.randrange(20, 300), "cancel_claimed") for _ in range(4)]
+    for name, *details in [("count",), ("lose_reply",), (dice.one_of("kill", "freeze", "restart"), 0)] * 2:
+        actions += [(dice.randrange(20, 400), name, *details)] * dice.chance(0.6)
+    return scenario
+
+
+def brisk_shares(dice):
+    """Tenants compete for slots. The tasks of some are claimed ahead, and those of others may be too long for that."""
+    tiers, slots = {f"w{weight}": Terms(weight) for weight in (1, 2, 5)}, dice.one_of(1, 2, 4)
+    tenants = tuple(f"{dice.choice(list(tiers))}-{number}" for number in range(dice.randint(2, 4)))
+    queues = {tenant: tenant if is_own else "celery" for is_own in [dice.chance(0.2)] for tenant in tenants}
+    sends = [Send(tenant, "task", dice.one_of(1, 2, 4, 4, 12), queues[tenant]) for tenant in tenants]
+    actions, workers = [(0, "stream", Stream(send, 80)) for send in sends], [(sorted(set(queues.values())), slots)]
+    code = Code(tiers, {"task": Task()})
+    return Scenario(
+        code, workers, actions, horizon=4000 // slots, measure="time", backlogged=tenants, claims_ahead=True
+    )
+
+
 KINDS = (
     *(limits, steered, deployed, shares, crowd, swarm, steered, deployed, starving, flood),
     *(limits, steered, deployed, shares, crowd, limits, pressing, deployed, starving, flood),
     *(keyed, mixed, corrected, hogged, mixed, keyed, mixed, corrected, hogged, refunded),
+    *(brisk, brisk_shares, brisk),
 )
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from tests.harness.keys import stray_keys
 
 from . import judge_keys, judge_preemption
-from .books import SETTLING
+from .books import AHEAD, SETTLING
 from .broken import Broken, require
 from .play import Play
 from .reference import CHARGES, Reference
@@ -43,7 +43,8 @@ class Judge:
         self.longest_run = max(send.takes for send in sends)
         #: Any gate opens within this, if nothing else takes it.
         self.beat = self.longest_run + _longest_period(scenario)
-        self._is_left_alone = all(name == "send" for _, name, *_ in scenario.actions)
+        self._is_left_alone = not scenario.claims_ahead and all(name == "send" for _, name, *_ in scenario.actions)
+        self._lag = AHEAD * scenario.claims_ahead
         self._dearest = max(send.cost for send in sends)
         #: By lane: for how long it could have started, just now, and in all while room may have been kept.
         self._idle, self._kept_waiting = {}, Counter()
@@ -52,7 +53,13 @@ class Judge:
 
     on_send, on_preemption = staticmethod(judge_keys.check_merge), staticmethod(judge_preemption.check_request)
 
+    def on_claim(self, play, job):
+        what = f"{job} was claimed ahead at {play.now}"
+        require(job.state in ("waiting", "stranded", "claimed"), "Safe", f"{what}, but it is {job.state}.")
+        require(not (job.revoked or play.books.is_paused(job.send)), "Safe", f"{what}, though paused or cancelled.")
+
     def on_start(self, play, job, machine, at, arguments_of):
+        """``at`` is when Redis admitted it."""
         books, send = play.books, job.send
         if job.key:
             judge_keys.check_start(play, job, arguments_of, at)
@@ -63,20 +70,26 @@ class Judge:
         expired = at > job.expires_at and not job.doubtful
         # While calls take time, the books may hear of a start just after the job's expiry.
         just_in_time = not expired and play.now > job.expires_at
-        safe(job.state in ("waiting", "stranded", "blocked") or just_in_time, f"but it is {job.state}")
+        safe(job.state in ("waiting", "stranded", "blocked", "claimed") or just_in_time, f"but it is {job.state}")
         safe(not job.revoked, "after it was cancelled")
         safe(not expired and at >= job.due_at, "outside its time")
         safe(job.state != "stranded" or job.doubtful or at > job.back_at + self.scenario.lease / 2, "within a lease")
-        safe(not books.is_paused(send), "while paused")
+        # What an operator does comes too late for a task that has been claimed.
+        is_past_operators = job.state == "claimed" and play.disturbed_at >= at
+        safe(not books.is_paused(send) or is_past_operators, "while paused")
+        safe(not self._lag or play.now <= at + self._lag, f"but got its slot only at {play.now}")
         safe(send.queue in machine.queues and len(machine.runs) < machine.slots, "on a worker with no slot for it")
-        for gate in books.gates(job):
+        for gate in () if is_past_operators else books.gates(job):
             opens = books.opens_at(gate, send.cost, EARLIEST)
-            safe(opens <= at + 1e-6, f"but {gate.id} (cap {gate.cap}, rate {gate.rate}) is shut until {opens}")
+            safe(
+                opens <= (play.now if self._lag else at) + 1e-6,
+                f"but {gate.id} (cap {gate.cap}, rate {gate.rate}) is shut until {opens}",
+            )
         for key in [*(gate.id for gate in books.gates(job)), (job.lane, True)] if job.code is books.code else ():
             for raised, ends in books.holds.get(key, ()):
                 safe(not raised + SETTLING < at < ends, f"but a RetryAfter holds {key} until {ends}")
-        for other in books.lanes.get(job.lane, ()) if job.state == "waiting" and not job.deaths else ():
-            if other is job:
+        for other in books.lanes.get(job.lane, ()) if job.state in ("waiting", "claimed") and not job.deaths else ():
+            if other.place >= job.place:
                 break
             safe(not self._is_surely_before(other, job, books, at), f"ahead of {other}")
         if self._is_left_alone and not (books.gates(job) or job.key):
@@ -87,7 +100,7 @@ class Judge:
                     safe(not is_before or (send.countdown and other.send.priority == send.priority), f"before {other}")
 
     def _is_surely_before(self, other, job, books, at):
-        if other.deaths or other.back_at + SETTLING >= at or other.expires_at <= at:
+        if other.deaths or other.back_at + SETTLING + self._lag >= at or other.expires_at <= at:
             return False
         sent_straight = other.went_straight_in and job.went_straight_in
         if not (job.code is other.code is books.code):
@@ -110,7 +123,7 @@ class Judge:
             for name in {getattr(job.send, scope) for job in jobs} - {None}:
                 info, own = infos.get(name), [job for job in jobs if getattr(job.send, scope) == name]
                 self.check_count(play, name, info.waiting + info.scheduled + info.running if info else 0, own)
-                at_work = [job for job in own if job.state in ("running", "stranded")]
+                at_work = [job for job in own if job.state in ("running", "claimed", "stranded")]
                 if not any(play.books.stranded.values()):
                     self.check_count(play, f"{name}'s running", info.running if info else 0, at_work)
                 require(not info or 0 <= info.runnable <= info.waiting, "Safe", lambda info=info: f"{info}")
@@ -162,7 +175,7 @@ class Judge:
         own = {gate.id for gate in books.gates(job)}
         others = [{gate.id for gate in books.gates(lane[0])} for key, lane in books.lanes.items() if key != job.lane]
         rivals = [gates for gates in others if gates & own]
-        grace = PROMPTLY + TURN * len(rivals)
+        grace = PROMPTLY + self._lag + TURN * len(rivals)
         if idle <= grace:
             return
         what = f"{job} could have started for {idle:.0f} ms before {until}, beside a free slot"
@@ -234,6 +247,8 @@ class Judge:
                 allowed = 1.1 * used[owed] + (slots if scenario.measure == "time" else 2) * (
                     lumps[tenant] + lumps[owed]
                 )
+                # What is claimed ahead is paid for only as it ends.
+                allowed += slots * self._lag / play.books.terms(tenant).weight
                 text = f"For its weight, {tenant} got {amount:.0f} ({scenario.measure}), and {owed} {used[owed]:.0f}."
                 require(amount <= allowed, "Fair", text)
 

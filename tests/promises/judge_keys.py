@@ -36,7 +36,7 @@ def check_start(play, job, arguments_of, at):
     what = f"{job} started at {at}"
     require(arguments_of == job.arguments_of, "Safe", f"{what} with the arguments of job {arguments_of}.")
     for other in play.books.orders.get(job.key, ()):
-        require(other.state != "running", "Safe", f"{what}, beside {other}.")
+        require(other is job or other.state not in ("running", "claimed"), "Safe", f"{what}, beside {other}.")
         if other.number < job.number:
             require(may_be_gone(other), "Safe", f"{what}, ahead of {other}, which is {other.state}.")
     latest = play.books.latest_starts.get(job.key)

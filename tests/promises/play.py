@@ -22,6 +22,8 @@ class Machine:
     slots: int
     code: Code
     runs: list = field(default_factory=list)
+    #: The jobs that it has claimed ahead.
+    claims: list = field(default_factory=list)
     #: When it last had no free slot, or joined.
     full_at: int = 0
 
@@ -96,7 +98,11 @@ class Play:
         job.lane = self.books.lane_of(job.send)
         if self.judge:
             self.judge.on_start(self, job, machine, at, arguments_of)
+        if job.state == "claimed":
+            self._unclaim(job)
         self.books.take(job, "running")
+        # Limits hold for real starts.
+        at = self.now if self.scenario.claims_ahead else at
         run = Run(job, machine, at, self.books.code, self.books.charge(job, at))
         job.runs += 1
         self.books.latest_starts[job.key] = job
@@ -104,6 +110,30 @@ class Play:
         machine.runs.append(run)
         self._at(self.now + job.send.takes - job.done + self.fleet.overhead, self._finish, run)
         return run
+
+    def claim(self, job, machine):
+        """The fleet calls this, and ``give_back``."""
+        self.log.append((self.now, "claim", job))
+        self._come_due(job)
+        if job.state == "claimed":
+            self._unclaim(job)
+        if self.judge:
+            self.judge.on_claim(self, job)
+        job.lane = self.books.lane_of(job.send)
+        self.books.take(job, "claimed")
+        self.books.reserve(job, self.now)
+        machine.claims.append(job)
+
+    def give_back(self, job):
+        self.log.append((self.now, "give back", job))
+        self._unclaim(job)
+        job.back_at = self.now
+        self._close(job, "CANCELLED") if job.revoked else self._bring_back(job)
+
+    def _unclaim(self, job):
+        for machine in self.machines:
+            if job in machine.claims:
+                machine.claims.remove(job)
 
     def ask_to_step_aside(self, run):
         """The fleet calls this."""
@@ -303,7 +333,7 @@ class Play:
 
     def _withdraw(self, job):
         job.has_expired = False
-        if job.state == "running":
+        if job.state in ("running", "claimed"):
             job.revoked = True
         elif job.state == "stranded":
             self._doubt(job)
@@ -317,8 +347,13 @@ class Play:
             self.fleet.cancel(job)
             self._withdraw(job)
 
+    def cancel_claimed(self):
+        for job in [machine.claims[-1] for machine in self.machines if machine.claims]:
+            self.cancel(job.number)
+
     def clear(self, scope, name):
-        within = [job for job in self.books.jobs if getattr(job.send, scope) == name and job.state != "running"]
+        held = ("running", "claimed")
+        within = [job for job in self.books.jobs if getattr(job.send, scope) == name and job.state not in held]
         count = self.fleet.steer("clear", **{scope: name})
         if self.judge:
             self.judge.check_count(self, f"clear({scope}={name})", count, within)
@@ -379,6 +414,8 @@ class Play:
             for run in list(machine.runs):
                 self._finish(run, "return")
             self.fleet.shut_down(machine)
+            for job in machine.claims:
+                self.give_back(job)
 
     def restart(self, index):
         machine = self._choose(index)
@@ -398,6 +435,9 @@ class Play:
     def _strand(self, index):
         machine = self._choose(index)
         self.machines.remove(machine)
+        for job in machine.claims:
+            slots = self.books.occupy(job)
+            machine.runs.append(Run(job, machine, self.now, self.books.code, slots))
         for run in list(machine.runs):
             self._vacate(run)
             run.job.state, run.job.deaths = "stranded", run.job.deaths + 1

@@ -11,6 +11,7 @@ from celery_tenancy import ConcurrencyLimit, Debounce, Ordered, RateLimit, Tenan
 from celery_tenancy.app.extension import extension_of
 from celery_tenancy.model.outcomes import Completed, Continued, Died, Failed, Postponed, Requeued, Returned
 from celery_tenancy.store import clock
+from celery_tenancy.store.messages import Envelope
 from celery_tenancy.testing.clock import WORKER_AND_SENDER
 from celery_tenancy.testing.driver import Driver
 
@@ -110,11 +111,15 @@ class RealFleet:
 
     def work(self, play, at_once=False):
         self.wire.lossy = True
+        if at_once and self._scenario.claims_ahead:
+            self._report_outcomes()
         if self._scenario.bystander and not at_once:
             self._make_one_call(play.now)
         else:
             self.driver.work()
         self.wire.lossy = False
+        if self._scenario.claims_ahead:
+            self._follow_claims(play)
         started = [(each, machine) for machine, worker in self._workers.items() for each in worker.pool.submissions]
         for submission, machine in sorted(started, key=lambda each: each[0].serial):
             self._workers[machine].pool.submissions.popleft().accept()
@@ -124,6 +129,25 @@ class RealFleet:
         for run in (run for machine in play.machines for run in machine.runs):
             if self._submissions[run].attempt.abort_reason == "preempted" and not run.was_asked:
                 play.ask_to_step_aside(run)
+
+    def _report_outcomes(self):
+        self.driver.work()
+        for worker in self._workers.values():
+            if worker.node.ledger.unsettled and not worker.frozen:
+                worker.node.claims.flush()
+                worker.node.claims.wake()
+
+    def _follow_claims(self, play):
+        workers, held = {machine: self._workers[machine] for machine in play.machines}, {}
+        for machine, worker in workers.items():
+            for _, start, _ in worker.node.dispatcher.ahead.claims:
+                held[self._jobs[Envelope.unpack(start.args[0].message).headers["id"]]] = machine
+        starting = {self._jobs[each.attempt.request.id] for w in workers.values() for each in w.pool.submissions}
+        for job in [job for machine in workers for job in machine.claims if job not in held and job not in starting]:
+            play.give_back(job)
+        for job, machine in held.items():
+            if job not in machine.claims:
+                play.claim(job, machine)
 
     def _make_one_call(self, now):
         self.driver.deliver_notices()
@@ -204,6 +228,7 @@ class RealFleet:
 
     def cancel(self, job):
         self.tenancy.cancel(self._ids[job])
+        self.driver.deliver_notices()
 
     def repair(self, job, how):
         if result := getattr(self.tenancy, how)(self._ids[job]):
@@ -216,6 +241,7 @@ class RealFleet:
 
     def start(self, machine):
         self._workers[machine] = self.driver.start(self._app(machine.code), machine.queues, machine.slots)
+        self._workers[machine].node.dispatcher.ahead.is_enabled = self._scenario.claims_ahead
 
     def shut_down(self, machine):
         self.driver.shut_down(self._workers.pop(machine))

@@ -150,6 +150,8 @@ class Scenario:
     kind: str = "case"
     lease: int = 30_000
     preempt_after: int = 1000
+    #: Whether workers claim short tasks before they have slots for them.
+    claims_ahead: bool = False
     #: When streams end. They go on past it while the ``unlucky`` task waits.
     horizon: int | None = None
     #: What tenants compete for, and what is compared with the reference: "tasks", "time" or "cost".

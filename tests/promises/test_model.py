@@ -6,7 +6,8 @@ from .generate import KINDS, scenario_of
 from .trial import try_out
 
 
-@pytest.mark.parametrize("seed", range(len(KINDS)))
+# In 63, a long task holds up those that were claimed ahead.
+@pytest.mark.parametrize("seed", [*range(len(KINDS)), 63])
 def test_a_seed_keeps_every_promise(redis_server, seed):
     trial = try_out(scenario_of(seed), redis_server)
     assert not trial.broken, trial.account()

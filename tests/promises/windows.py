@@ -81,6 +81,9 @@ class Sliding(Window):
         super().__init__(period)
         self._lengths, self._charges = (period, longest(period)), (Counter(), Counter())
 
+    def reserve(self, at):
+        self._add(1, at, LATEST)
+
     def _began(self, at):
         return at
 

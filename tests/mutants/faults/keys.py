@@ -65,6 +65,17 @@ MODEL = [
     Mutant("model: nothing steps aside", {"then ask_for(queue, flow) end": "then wait = wait end"}, seed(23)),
 ]
 
+AHEAD = [
+    Mutant(
+        "model: a task that was claimed ahead starts after it is cancelled",
+        {"if not self.ledger.held.get(ticket):": "if False:"},
+        seed(30),
+    ),
+    Mutant(
+        "model: a task that was claimed ahead is never late", {"LATEST_SECONDS = 0.05": "LATEST_SECONDS = 5"}, seed(63)
+    ),
+]
+
 KEYS = [
     Mutant(
         "keys: a duplicate's result does not say so",
@@ -250,4 +261,4 @@ CHAOS = [
     ),
 ]
 
-MUTANTS = MODEL + KEYS + COSTS + CHAOS
+MUTANTS = MODEL + AHEAD + KEYS + COSTS + CHAOS
