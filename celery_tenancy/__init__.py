@@ -19,6 +19,7 @@ from .model.errors import (
 from .model.history import Action, FailedTask, FailureGroup, Histogram, Page, TaskInfo, Timings, Usage, WorkerInfo
 from .model.keys import Debounce, Ordered, Unique
 from .model.limits import ConcurrencyLimit, Decision, RateLimit, RetryAfter
+from .model.pressure import LimitLevel, TenantShare
 from .model.reports import Finding, LimitInfo, PauseInfo, QueueInfo, SlotInfo, TaskState, TaskStatus, TenantInfo
 from .model.slots import Slot
 from .model.tenants import Tenant, current_tenant, tenant_context
@@ -55,6 +56,7 @@ __all__ = [
     "InvalidTask",
     "InvalidTenant",
     "LimitInfo",
+    "LimitLevel",
     "NotFound",
     "Ordered",
     "Page",
@@ -77,6 +79,7 @@ __all__ = [
     "Tenant",
     "TenantInfo",
     "TenantLogFilter",
+    "TenantShare",
     "TenantTask",
     "Timings",
     "Unique",

@@ -46,9 +46,9 @@ class Commands:
         self._in_broker, self._upgrade = extension.backlog.in_broker, Upgrade(app)
         self._endings = Endings(app, self._store, self._queues, Results(app), extension.settings.lease)
 
-    def revoke(self, marks: Sequence[str]) -> list[str]:
+    def revoke(self, marks: Sequence[str], tenant: str | None = None) -> list[str]:
         """Says "cancelled", "finished" or "unknown" of each mark."""
-        found, queues = removal.revoke(self._store, marks)
+        found, queues = removal.revoke(self._store, marks, tenant)
         self._endings.store_results(queues)
         return found
 

@@ -67,11 +67,11 @@ class Endings:
         largest = LARGEST_SERVED if is_served else LARGEST_UNSERVED
         passed: list[Announcement] = []
 
-        def store(ending: Ending) -> bool:
+        def store(ending: Ending, is_stored: bool) -> bool:
             message = self._message(queue, ending)
             request = request_of(ending.id, message)
             can_store = self._results.has_backend(ending.task) and (message is None or request.args is not None)
-            if can_store and not self._store_result(ending, request):
+            if can_store and not is_stored and not self._store_result(ending, request):
                 return False
             has_canvas = request.args is None or request.chain or request.chord or request.errbacks
             if message and len(ending.message) > largest and (can_store or not has_canvas):
@@ -90,9 +90,9 @@ class Endings:
         self._go_through(queue, store, pass_on, sys.maxsize)
 
     def _go_through(
-        self, queue: str, handle: Callable[[Ending], bool], after_page: Callable[[int], None], pages: int
+        self, queue: str, handle: Callable[[Ending, bool], bool], after_page: Callable[[int], None], pages: int
     ) -> tuple[int, bool]:
-        """``handle`` returns False for a task that turns out to have succeeded."""
+        """``handle`` is told whether the result is stored, and returns False if the task has in fact succeeded."""
         #: The jobs to erase, by what ``handle`` returned.
         done: dict[bool, list[str]] = {True: [], False: []}
 
@@ -107,9 +107,11 @@ class Endings:
                 for _ in range(pages):
                     endings, later = take(self._loan)
                     postponed = postponed or later
+                    stored = self._store_revokes(queue, endings)
                     try:
                         for ending in endings:
-                            if (ended := self._deal_with(queue, ending, handle, publisher)) is not None:
+                            finish = partial(handle, ending, ending.job in stored)
+                            if (ended := self._deal_with(queue, ending, finish, publisher)) is not None:
                                 done[ended].append(ending.job)
                     finally:
                         if size := len(done[True]) + len(done[False]):
@@ -123,15 +125,29 @@ class Endings:
                     take(0)
         return count, postponed
 
-    def _deal_with(
-        self, queue: str, ending: Ending, handle: Callable[[Ending], bool], publisher: Publisher
-    ) -> bool | None:
+    def _store_revokes(self, queue: str, endings: list[Ending]) -> set[str]:
+        """Returns the jobs whose results it stored. The rest are stored one by one."""
+        revokes = {}
+        for ending in endings if len(endings) > 1 else ():
+            if ending.verdict in ("revoked", "expired"):
+                request = request_of(ending.id, message := self._message(queue, ending))
+                if message is None or request.args is not None:
+                    revokes[ending.job] = (ending.task, request, _error_of(ending))
+        try:
+            return self._results.store_revokes(revokes)
+        except OperationalError:
+            raise
+        except Exception as error:
+            logger.warning("Cannot store a page of results together, so each is tried alone: %r", error)
+            return set()
+
+    def _deal_with(self, queue: str, ending: Ending, finish: Callable[[], bool], publisher: Publisher) -> bool | None:
         """None leaves it owed."""
         if ending.verdict == "released" and (message := self._message(queue, ending)):
             publisher.publish(message, queue)
             return True
         try:
-            return handle(ending)
+            return finish()
         except OperationalError:
             raise
         except Exception:
@@ -155,7 +171,7 @@ class Endings:
             logger.exception("Cannot end the chain or chord of %s[%s].", ending.task, ending.id)
             return store(request_of(ending.id, None))
 
-    def _finish(self, queue: str, ending: Ending, is_stored: bool = False) -> bool:
+    def _finish(self, queue: str, ending: Ending, is_stored: bool) -> bool:
         request = request_of(ending.id, self._message(queue, ending))
         ended = is_stored or self._store_result(ending, request)
         # A cancelled task whose message is in the broker is announced when that message comes.

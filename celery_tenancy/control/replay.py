@@ -54,8 +54,8 @@ def _renewed(app: Any, failed: Envelope, task_id: str) -> tuple[Envelope, list[s
     return envelope, []
 
 
-def replay(app: Any, store: Store, failed: Sequence[Kept]) -> list[str]:
-    """Returns the ids of the new tasks. A failure that somebody else has taken meanwhile makes none."""
+def replay(app: Any, store: Store, failed: Sequence[Kept]) -> list[Replay]:
+    """Returns the new tasks. A failure that somebody else has taken meanwhile makes none."""
     replays = []
     for kept in failed:
         if kept.info.argsrepr is None:
@@ -63,7 +63,7 @@ def replay(app: Any, store: Store, failed: Sequence[Kept]) -> list[str]:
         envelope, links = _renewed(app, Envelope.unpack(kept.message), task_id := str(uuid.uuid4()))
         _forget_failures(app, links)
         replays.append(Replay(kept.job, task_id, envelope.pack()))
-    return [str(each.id) for each in failures.take(store, replays)] if replays else []
+    return failures.take(store, replays) if replays else []
 
 
 def _forget_failures(app: Any, task_ids: Sequence[str]) -> None:

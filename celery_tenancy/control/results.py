@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from billiard.exceptions import WorkerLostError
@@ -16,7 +16,7 @@ from celery.utils.functional import noop
 from kombu.exceptions import KombuError, OperationalError
 from redis.exceptions import OutOfMemoryError
 
-from ..compat import private
+from ..compat import private, result_batches
 from ..model.errors import StoreUnavailable
 from ..model.tenants import ambient_tenant, carried_tenant
 from ..sending.backlog import on_behalf_of_task
@@ -111,6 +111,22 @@ class Results:
             except Exception:
                 logger.exception("An errback of %s[%s] failed.", name, request.id)
         return True
+
+    def store_revokes(self, revokes: Mapping[str, tuple[str, Any, Exception]]) -> set[str]:
+        """Stores together those that no chain or chord follows, where the backend allows. Returns their keys.
+
+        Each value has what ``store`` takes.
+        """
+        by_backend: dict[Any, list[str]] = {}
+        for key, (name, request, _) in revokes.items():
+            if not (request.chain or request.chord) and result_batches.can_batch(backend := self._backend(name)):
+                by_backend.setdefault(backend, []).append(key)
+        for backend, keys in by_backend.items():
+            ids = [revokes[key][1].id for key in keys]
+            with _on_behalf_of(Context(), backend), result_batches.batched(backend, ids) as batch:
+                for key in keys:
+                    self._mark(batch, *revokes[key])
+        return {key for keys in by_backend.values() for key in keys}
 
     def _mark(self, backend: Any, name: str, request: Any, error: Exception) -> None:
         task, revoked = private.registered_task(self._app, name), isinstance(error, Revoked)

@@ -39,7 +39,11 @@ class ScriptError(TenancyError):
 
 
 class FormatError(TenancyError):
-    """A later release has moved the store to a format that this one cannot read."""
+    """The stored format stands in the way.
+
+    Either a later release has moved the store to a format that this one cannot read, or an upgrade is under way. Then
+    ``clear``, ``cancel_all``, ``finish_upgrade`` and a pause of a mixed scope raise it while old workers have work.
+    """
 
 
 class EnqueueRefused(TenancyError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from ..model.history import FailureGroup
@@ -23,9 +23,9 @@ class Filter(NamedTuple):
     #: Times of failures, in microseconds by Redis's clock.
     since: int | None = None
     before: int | None = None
-    id: str | None = None
-    #: The one job whose failure is wanted.
-    job: str | None = None
+    #: Only failures with these task ids, or of these jobs.
+    ids: Collection[str] = ()
+    jobs: Sequence[str] = ()
 
 
 class Entry(NamedTuple):
@@ -94,11 +94,12 @@ def jobs(store: Store, wanted: Filter, oldest_first: bool) -> Iterator[bytes]:
     suffix = f":{tenant}" if tenant else ""
     before = wanted.before or (_next_time(store) if oldest_first else 10**TIME_DIGITS - 1)
     span = (min(wanted.since or 0, before - 1), before, oldest_first)
-    if wanted.job:
-        return iter([wanted.job.encode()])
-    if wanted.id is not None:
-        digest = hashlib.sha1(wanted.id.encode(errors="surrogatepass"), usedforsecurity=False).hexdigest()
-        entries = _by_prefix(store, f"{store.prefix}failed_ids", [digest[:ID_DIGITS].encode()], *span)
+    if wanted.jobs:
+        return (each.encode() for each in wanted.jobs)
+    if wanted.ids:
+        digests = (hashlib.sha1(each.encode(errors="surrogatepass"), usedforsecurity=False) for each in wanted.ids)
+        prefixes = list({each.hexdigest()[:ID_DIGITS].encode() for each in digests})
+        entries = _by_prefix(store, f"{store.prefix}failed_ids", prefixes, *span)
     elif wanted.error or queue or task:
         matches = (each for each in groups(store, wanted.scope) if wanted.error in (None, each.error))
         prefixes = [f"{each.error}\0{each.task}\0{each.queue}\0".encode() for each in matches]

@@ -60,10 +60,11 @@ def scan(
     """Pages of the failures that there were when it began."""
     jobs, page = failure_index.jobs(store, wanted, oldest_first), list[bytes]()
     while page := [*page, *itertools.islice(jobs, size - len(page))]:
-        request = (page, wanted.scope.filters, sought(wanted.error), sought(wanted.id), details)
+        request = (page, wanted.scope.filters, sought(wanted.error), details)
         summary, *messages = store.run("manage/failed", request)
         rows, seen = unpack(summary)
-        yield [_kept(store, row, message, details) for row, message in zip(rows, messages, strict=True)]
+        found = (_kept(store, row, message, details) for row, message in zip(rows, messages, strict=True))
+        yield [kept for kept in found if not wanted.ids or kept.info.id in wanted.ids]
         page = page[seen:]
 
 

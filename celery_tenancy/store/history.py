@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, timedelta
 from typing import Any
 
@@ -10,36 +10,53 @@ from ..model.history import Action, Timings, Usage
 from .connection import Store, unpack
 from .listing import moment
 
-ACTIONS_KEPT = 1000
+ACTIONS_KEPT, ROWS_A_READ = 1000, 1000
 #: In seconds.
 STEPS = {"minute": 60, "hour": 3600}
+
+
+def _usage_by_day(store: Store, days: range, fields: list[bytes] | None) -> dict[int, dict[bytes, Any]]:
+    """These fields of each day, or else all. One round trip takes a page of every day."""
+    found: dict[int, dict[bytes, Any]] = {day: {} for day in days}
+    cursors = dict.fromkeys(days, 0)
+    with store.client() as client:
+        while cursors:
+            pipeline = client.pipeline(transaction=False)
+            for day, cursor in cursors.items():
+                key = f"{store.prefix}usage:{day}"
+                pipeline.hmget(key, fields) if fields else pipeline.hscan(key, cursor, count=ROWS_A_READ)
+            for day, reply in zip(list(cursors), pipeline.execute(), strict=True):
+                cursors[day], rows = (0, zip(fields, reply, strict=True)) if fields else reply
+                found[day].update(rows)
+            cursors = {day: cursor for day, cursor in cursors.items() if cursor}
+    return found
 
 
 def usage(store: Store, days: range, tenant: str | None) -> Iterator[Usage]:
     """``days`` count from the epoch."""
     with store.client() as client:
-        names = {
-            number.decode(): name.decode() for name, number in client.hgetall(f"{store.prefix}usage_names").items()
-        }
-        own = [f"{number}:{tenant}".encode() for number in names]
-        for day in days if names else ():
-            key = f"{store.prefix}usage:{day}"
-            rows = dict(zip(own, client.hmget(key, own), strict=True) if tenant else client.hscan_iter(key, count=1000))
-            for field, packed in rows.items():
-                number, _, owner = field.decode().partition(":")
-                # A name that is missing came after the names were read, and so did its row.
-                if packed and number in names:
-                    runs, failures, milliseconds, *costs = unpack(packed)
-                    named = {names[each]: cost for each, cost in dict(*costs).items() if each in names}
-                    on = date(1970, 1, 1) + timedelta(day)
-                    yield Usage(owner or None, names[number], on, runs, failures, milliseconds / 1000, named)
+        numbers = client.hgetall(f"{store.prefix}usage_names")
+    names = {number.decode(): name.decode() for name, number in numbers.items()}
+    own = [f"{number}:{tenant}".encode() for number in names] if tenant else None
+    for day, rows in _usage_by_day(store, days, own).items() if names else ():
+        for field, packed in rows.items():
+            number, _, owner = field.decode().partition(":")
+            # A name that is missing came after the names were read, and so did its row.
+            if packed and number in names:
+                runs, failures, milliseconds, *costs = unpack(packed)
+                named = {names[each]: cost for each, cost in dict(*costs).items() if each in names}
+                on = date(1970, 1, 1) + timedelta(day)
+                yield Usage(owner or None, names[number], on, runs, failures, milliseconds / 1000, named)
 
 
 def usage_size(store: Store, days: range) -> tuple[int, int]:
     """How many rows there are, and about how many bytes they take."""
     with store.client() as client:
-        counts = {key: count for day in days if (count := client.hlen(key := f"{store.prefix}usage:{day}"))}
-        return sum(counts.values()), sum(client.memory_usage(key, samples=50) or 0 for key in counts)
+        pipeline = client.pipeline(transaction=False)
+        for key in (f"{store.prefix}usage:{day}" for day in days):
+            pipeline.hlen(key).memory_usage(key, samples=50)
+        replies = pipeline.execute()
+    return sum(replies[::2]), sum(filter(None, replies[1::2]))
 
 
 def timing_field(measure: str, bucket: int | str, tier: str, queue: str) -> str:
@@ -81,9 +98,10 @@ def activity(store: Store, step: str, periods: range) -> list[Timings]:
     return [row for period, fields in hashes for row in _timings(fields, moment(period * STEPS[step] * 1e6))]
 
 
-def log_action(store: Store, *, user: str, action: str, tenant: str | None, details: Mapping[str, str]) -> None:
-    entry = {"user": user, "action": action, "tenant": tenant or False, "details": details}
-    store.call("manage/log", (ACTIONS_KEPT, entry))
+def log_actions(store: Store, user: str, action: str, entries: Sequence[tuple[str | None, Mapping[str, str]]]) -> None:
+    """Each entry has a tenant and details."""
+    rows = [{"user": user, "action": action, "tenant": each or False, "details": details} for each, details in entries]
+    store.call("manage/log", (ACTIONS_KEPT, rows))
 
 
 def actions(store: Store) -> list[Action]:

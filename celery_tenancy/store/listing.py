@@ -89,27 +89,15 @@ def _call(store: Store, *request: object) -> tuple[list[TaskInfo], Any]:
     return [_info(store, row, message) for row, message in zip(rows, messages, strict=True)], cursor
 
 
-def find(store: Store, task_id: str) -> list[TaskInfo]:
-    """Every live task with this id, in the order sent."""
+def find(store: Store, task_ids: Sequence[str]) -> list[TaskInfo]:
+    """Every live task with one of these ids, in the order sent."""
     found: dict[datetime, TaskInfo] = {}
-    cursor = False
-    while True:
-        infos, cursor = _call(store, {}, False, False, PAGE, "id", sought(task_id) or "", cursor)
+    ids, cursor = [sought(each) or "" for each in task_ids], False
+    while ids:
+        infos, (done, cursor) = _call(store, {}, False, False, 2 * PAGE, "id", ids[: 2 * PAGE], cursor)
         found |= {info.sent_at: info for info in infos}
-        if not cursor:
-            return [found[at] for at in sorted(found)]
-
-
-def count(store: Store, *, task: str, tenant: str | None, queue: str | None) -> int:
-    """One task's waiting and scheduled jobs. It reads no other task's lanes."""
-    reports.catch_up(store)
-    total = 0
-    for name, part in itertools.product([queue] if queue else reports.queue_names(store), ("waiting", "scheduled")):
-        last = None
-        while last is not False:
-            more, last = store.call("manage/count", (part, name, task, tenant or False, last or False))
-            total += more
-    return total
+        ids = ids[done:]
+    return [found[at] for at in sorted(found)]
 
 
 def tasks(

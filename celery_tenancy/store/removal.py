@@ -10,6 +10,9 @@ from ..model.scopes import Scope
 from . import bodies, reports
 from .connection import PAGE, Store, pages, unpack
 
+#: In a catalogue's member, the lengths of the digests of the tenant and of the lane.
+TENANT_DIGITS, LANE_DIGITS = 8, 16
+
 
 class Ending(NamedTuple):
     job: str
@@ -26,28 +29,48 @@ def id_mark(task_id: object) -> str:
     return f"id:{task_id}"
 
 
-def revoke(store: Store, marks: Sequence[str]) -> tuple[list[str], set[str]]:
+def revoke(store: Store, marks: Sequence[str], tenant: str | None = None) -> tuple[list[str], set[str]]:
     """Says "cancelled", "finished" or "unknown" of each mark, and names the queues that now have endings."""
     found: list[str] = []
     queues, cursor = set(), "0"
     while len(found) < len(marks):
-        more, cursor, touched = store.call("manage/revoke", (marks[len(found) : len(found) + PAGE], cursor))
+        page = marks[len(found) : len(found) + PAGE]
+        more, cursor, touched = store.call("manage/revoke", (page, cursor, tenant or False))
         found += more
         queues.update(touched)
     return found, queues
 
 
-def lanes_in(store: Store, scope: Scope) -> Iterator[Sequence[str]]:
-    """Pages of lanes, among which are all of the scope's."""
+def _lanes_of_task(store: Store, queue: str, task: str) -> Iterator[list[str]]:
+    """From the catalogues of ``lib/lanes.lua``. A lane goes from the first to the second as its jobs become due."""
+    start = f"{queue}\0{task}\0".encode()
+    for part in ("scheduled", "waiting"):
+        members, low = [b""] * PAGE, b"[" + start
+        while len(members) == PAGE:
+            with store.client() as client:
+                members = client.zrangebylex(f"{store.prefix}catalogue:{part}", low, b"(%b\xff" % start, 0, PAGE)
+            ids = [each[len(start) + TENANT_DIGITS :].decode() for each in members]
+            yield [f"{each[:LANE_DIGITS]}{queue}{each[LANE_DIGITS:]}" for each in ids]
+            low = b"(" + b"".join(members[-1:])
+
+
+def _indexed_lanes(store: Store, scope: Scope) -> Iterator[list[str]]:
     if scope.tenant is not None:
-        indexes = [f"lanes:tenant:{scope.tenant}"]
-    else:
-        indexes = [f"lanes:queue:{name}" for name in ([scope.queue] if scope.queue else reports.queue_names(store))]
+        yield from store.members(f"lanes:tenant:{scope.tenant}", PAGE)
+        return
+    for queue in [scope.queue] if scope.queue else reports.queue_names(store):
+        if scope.task:
+            yield from _lanes_of_task(store, queue, scope.task)
+        else:
+            yield from store.members(f"lanes:queue:{queue}", PAGE)
+
+
+def lanes_in(store: Store, scope: Scope) -> Iterator[Sequence[str]]:
+    """Pages of lanes, among which are all of the scope's that have a waiting or scheduled job."""
     seen: set[str] = set()
-    for index in indexes:
-        for members in store.members(index, PAGE):
-            yield from pages([lane for lane in members if lane not in seen])
-            seen.update(members)
+    for lanes in _indexed_lanes(store, scope):
+        yield from pages([lane for lane in lanes if lane not in seen])
+        seen.update(lanes)
 
 
 def evict(store: Store, scope: Scope, how: str) -> tuple[int, set[str]]:

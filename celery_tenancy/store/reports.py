@@ -205,7 +205,11 @@ def busiest_tenants(store: Store, limit: int | None, offset: int) -> list[Tenant
 
 
 def status(store: Store, task_id: str) -> TaskStatus | None:
-    row = store.call("manage/status", (task_id,))
+    """Of several tasks with the id, one that runs."""
+    row, cursor = store.call("manage/status", (task_id, False))
+    while cursor:
+        other, cursor = store.call("manage/status", (task_id, cursor))
+        row = other or row
     if not row:
         return None
     return TaskStatus(id=task_id, **status_fields(row))

@@ -49,4 +49,4 @@ class Listings(Operator):
 
     def tasks_with_id(self, task_id: Any) -> list[TaskInfo]:
         """Every unfinished task with this id, in the order sent. There can be several if senders choose the ids."""
-        return listing.find(self._store, str(task_id))
+        return listing.find(self._store, [str(task_id)])

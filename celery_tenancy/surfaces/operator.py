@@ -6,16 +6,17 @@ import getpass
 import os
 import re
 import socket
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from ..app.extension import extension_of
 from ..migration.upgrade import Upgrade
 from ..model.errors import ConfigurationError, NotFound
-from ..model.history import Action
+from ..model.history import Action, FailedTask, TaskInfo
 from ..model.scopes import Scope
 from ..model.tenants import TenantId, tenant_id
-from ..model.text import choose, printable, whole_number
+from ..model.text import brief, choose, printable, whole_number
 from ..store import history, reports
 from ..store.connection import Store
 from ..tasks.base import own_tasks
@@ -27,6 +28,14 @@ def page_size(limit: int) -> int:
     if (size := whole_number("limit", limit)) > LARGEST_PAGE:
         raise ConfigurationError(f"limit is {size}; one call returns at most {LARGEST_PAGE}.")
     return size
+
+
+def selection(items: Iterable[Any]) -> list[Any]:
+    if isinstance(items, (str, bytes)):
+        raise ConfigurationError(f"Give a list of tasks, not the text {brief(items)}.")
+    if len(chosen := list(items)) > LARGEST_PAGE:
+        raise ConfigurationError(f"{len(chosen)} tasks are named; one call takes at most {LARGEST_PAGE}.")
+    return chosen
 
 
 def without_passwords(error: object) -> str:
@@ -91,12 +100,21 @@ class Operator:
         return self._filter(tenant, queue, task)
 
     def _log(self, action: str, tenant: str | None = None, **details: object) -> None:
+        self._log_each(action, [(tenant, details)])
+
+    def _log_tasks(self, action: str, tasks: Sequence[TaskInfo | FailedTask]) -> None:
+        self._log_each(action, [(each.tenant, {"id": each.id, "task": each.task}) for each in tasks])
+
+    def _log_each(self, action: str, entries: Sequence[tuple[str | None, Mapping[str, object]]]) -> None:
         def shown(value: object) -> str:
             return printable(str(value)[:LONGEST_LOGGED])
 
         self._user = self._user or local_user()
-        given = {name: shown(value) for name, value in details.items() if value is not None}
-        history.log_action(self._store, user=shown(self._user), action=action, tenant=tenant, details=given)
+        given = [
+            (tenant, {name: shown(value) for name, value in details.items() if value is not None})
+            for tenant, details in entries
+        ]
+        history.log_actions(self._store, shown(self._user), action, given)
 
     def actions(self, limit: int = 50, *, tenant: TenantId | None = None) -> list[Action]:
         """What operators did, the newest first. The last 1,000 actions are kept."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date
 from typing import Any
 
@@ -21,13 +21,20 @@ from ..store import failure_index, failures, listing, reports
 from ..store.failure_index import Filter
 from ..store.failures import Kept, Replay
 from ..store.tiers import record_tiers
-from .operator import Operator, page_size
+from .operator import Operator, page_size, selection
 
 #: The Unix time of 9999-01-01. A little later, ``datetime`` ends.
 LATEST_SINCE = 253_370_764_800
+#: This keeps a script at about a millisecond.
+TAKEN_AT_ONCE = 25
 NONE_KEPT = "This app is on the broker backlog, which keeps no failures."
 
 Since = Duration | str | date | None
+
+
+def _replayable(page: list[Kept], dry_run: bool) -> list[Kept]:
+    """A dry run has not read the messages, so it cannot tell a damaged one."""
+    return [kept for kept in page if kept.info.can_replay and (dry_run or kept.info.argsrepr is not None)]
 
 
 class Repairs(Operator):
@@ -71,41 +78,45 @@ class Repairs(Operator):
         if after is not None and not re.fullmatch(r"[0-9]{1,16}", str(after)):
             raise ConfigurationError(f"after must be the `next` of an earlier page, not {brief(after)}.")
         wanted, size = self._failures(tenant, queue, task, error, since), page_size(limit)
-        wanted = wanted._replace(before=int(after or 0), id=None if task_id is None else str(task_id))
+        wanted = wanted._replace(before=int(after or 0), ids=() if task_id is None else [str(task_id)])
         pages = failures.scan(self._store, wanted, details=True, size=min(size + 1, 100))
         found = list(itertools.islice(itertools.chain.from_iterable(pages), size + 1))
         return Page((kept.info for kept in found[:size]), str(found[size - 1].at) if found[size:] else None)
 
-    def _kept(self, failure: Any, tenant: TenantId | None) -> list[Kept]:
-        """The one failure that is meant, if it is kept."""
-        task_id, job = id_and_job(failure)
-        wanted = Filter(self._filter(tenant, None, None), id=task_id, job=job)
+    def _read(self, wanted: Filter, *, details: bool) -> Iterator[Kept]:
+        return itertools.chain.from_iterable(failures.scan(self._store, wanted, details=details))
 
-        def matches(wanted: Filter, *, details: bool) -> Iterator[Kept]:
-            return itertools.chain.from_iterable(failures.scan(self._store, wanted, details=details))
-
-        candidates = matches(wanted, details=False)
-        latest = next(candidates, None)
-        if latest is None:
-            return []
-        for other in candidates if tenant is None else ():
-            if other.info.tenant != latest.info.tenant:
+    def _latest(self, task_ids: set[str], scope: Scope) -> list[Kept]:
+        latest: dict[str, Kept] = {}
+        for kept in self._read(Filter(scope, ids=task_ids), details=False) if task_ids else ():
+            first = latest.setdefault(kept.info.id, kept).info
+            if first.tenant != kept.info.tenant:
                 raise ConfigurationError(
-                    f"Tasks with the id {brief(task_id)} have failed for several tenants, such as"
-                    f" {brief(latest.info.tenant)} and {brief(other.info.tenant)}. Name the tenant, or one failure."
+                    f"Tasks with the id {brief(first.id)} have failed for several tenants, such as"
+                    f" {brief(first.tenant)} and {brief(kept.info.tenant)}. Name the tenant, or one failure."
                 )
-        found = list(matches(wanted._replace(job=latest.job), details=True))
-        # A large message is read after its record, and somebody may have taken both in between.
-        if any(kept.info.can_replay and not kept.message for kept in found):
-            return list(matches(wanted._replace(job=latest.job), details=True))
-        return found
+            if scope.tenant and len(latest) == len(task_ids):
+                break
+        return list(latest.values())
+
+    def _kept(self, named: Iterable[Any], tenant: TenantId | None, *, details: bool = True) -> Iterator[Kept]:
+        """The failures that are meant, as far as they are kept, in the order sent."""
+        scope, names = self._filter(tenant, None, None), set(map(id_and_job, named))
+        latest = self._latest({task_id for task_id, job in names if job is None}, scope)
+        names.update((kept.info.id, kept.job) for kept in latest)
+        jobs = sorted({job for _, job in names if job})
+        for kept in self._read(Filter(scope, jobs=jobs), details=details) if jobs else ():
+            # A large message is read after its record, and somebody may have taken both in between.
+            is_doubtful = details and kept.info.can_replay and not kept.message
+            if (kept.info.id, kept.job) in names:
+                yield from self._read(Filter(jobs=[kept.job]), details=True) if is_doubtful else [kept]
 
     def failure(self, task_id: Any, *, tenant: TenantId | None = None) -> FailedTask | None:
         """The task's latest failure, if that is still kept.
 
         If the id has failed for several tenants, name the ``tenant``. ``failed(task_id=...)`` lists them all.
         """
-        return next((kept.info for kept in self._kept(task_id, tenant)), None)
+        return next((kept.info for kept in self._kept([task_id], tenant)), None)
 
     def failure_groups(
         self, tenant: TenantId | None = None, *, queue: str | None = None, task: Any = None
@@ -113,7 +124,7 @@ class Repairs(Operator):
         """How many failures are kept for each error, task and queue, the most first."""
         return failure_index.groups(self._store, self._past_scope(tenant, queue, task))
 
-    def _replay(self, page: Sequence[Kept]) -> list[str]:
+    def _replay(self, page: Sequence[Kept]) -> list[Replay]:
         # Celery may not have heard of a death yet. Later, that would fail the links which the replay carries on.
         # The task may also turn out to have succeeded, which drops its failure.
         if queues := {kept.info.queue for kept in page if kept.info.error == "WorkerLostError"}:
@@ -129,12 +140,12 @@ class Repairs(Operator):
     def _take_one(
         self, action: str, failure: Any, tenant: TenantId | None, take: Callable[[Sequence[Kept]], Sequence[Any]]
     ) -> Any:
-        found = self._kept(failure, tenant)
+        found = list(self._kept([failure], tenant))
         taken = take(found)
         if not taken:
             cause = NONE_KEPT if self._extension.backlog.in_broker else "It may have been replayed or discarded."
             raise NotFound(f"No failure of task {brief(id_and_job(failure)[0])} is kept. {cause}")
-        self._log(action, found[0].info.tenant, id=found[0].info.id, task=found[0].info.task)
+        self._log_tasks(action, [found[0].info])
         return taken[0]
 
     def replay(self, task_id: Any, *, tenant: TenantId | None = None) -> Any:
@@ -142,11 +153,31 @@ class Repairs(Operator):
 
         An id stands for the failure that ``failure`` returns. Pass a ``FailedTask`` instead to mean just that one.
         """
-        return self.app.AsyncResult(self._take_one("replay", task_id, tenant, self._replay))
+        return self.app.AsyncResult(self._take_one("replay", task_id, tenant, self._replay).id)
 
     def discard(self, task_id: Any, *, tenant: TenantId | None = None) -> None:
         """Drops a failure, named as for ``replay``. If it holds its key, the next task of that key can start."""
         self._take_one("discard", task_id, tenant, self._discard)
+
+    def _take_each(self, action: str, named: Iterable[Any], tenant: TenantId | None, dry_run: bool) -> int:
+        replays, count = action == "replay", 0
+        found = self._kept(selection(named), tenant, details=replays and not dry_run)
+        while page := list(itertools.islice(found, TAKEN_AT_ONCE)):
+            page = _replayable(page, dry_run) if replays else page
+            if page and not dry_run:
+                taken = {each.job for each in (self._replay(page) if replays else self._discard(page))}
+                page = [kept for kept in page if kept.job in taken]
+                self._log_tasks(action, [kept.info for kept in page])
+            count += len(page)
+        return count
+
+    def replay_each(self, failures: Iterable[Any], *, tenant: TenantId | None = None, dry_run: bool = False) -> int:
+        """``replay`` for several failures. It skips those that are gone or have no message, and returns the count."""
+        return self._take_each("replay", failures, tenant, dry_run)
+
+    def discard_each(self, failures: Iterable[Any], *, tenant: TenantId | None = None, dry_run: bool = False) -> int:
+        """``discard`` for several failures. It skips those that are gone, and returns the count."""
+        return self._take_each("discard", failures, tenant, dry_run)
 
     def _take_all(self, action: str, wanted: Filter, dry_run: bool, progress: Progress | None) -> int:
         if not (wanted.scope.filters or wanted.error or wanted.since):
@@ -160,12 +191,9 @@ class Repairs(Operator):
             if not dry_run:
                 # Also when it is interrupted.
                 stack.callback(lambda: self._log(action, **filters, count=count))
-            details, size = replays and not dry_run, 300 if dry_run else 25
+            details, size = replays and not dry_run, 300 if dry_run else TAKEN_AT_ONCE
             for page in failures.scan(self._store, wanted, details=details, size=size, oldest_first=True):
-                if replays:
-                    page = [
-                        kept for kept in page if kept.info.can_replay and (dry_run or kept.info.argsrepr is not None)
-                    ]
+                page = _replayable(page, dry_run) if replays else page
                 done = len(page if dry_run else self._replay(page) if replays else self._discard(page))
                 count += done
                 if progress:

@@ -25,9 +25,13 @@ from ..tasks.base import own_tasks
 from . import doctor
 from .accounts import Accounts
 from .listings import Listings
+from .operator import selection
 from .pressure import Pressure
 from .repair import Repairs
 from .slots import SlotControls
+
+#: In bytes.
+LARGE_USAGE = 10_000_000
 
 
 class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
@@ -160,7 +164,8 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         rows, size = history.usage_size(self._store, self._days(None))
         if rows:
             problem = f"Usage has {counted(rows, 'row')}, which take {size / 1000:,.1f} kB of Redis's memory."
-            findings.append(Finding("info", problem, "If that is too much, shorten tenancy_usage_ttl."))
+            remedy = "If that is too much, shorten tenancy_usage_ttl." if size > LARGE_USAGE else ""
+            findings.append(Finding("info", problem, remedy))
         return findings
 
     # Steering
@@ -207,9 +212,7 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         return Commands(self.app).evict(scope, "cancel", progress)
 
     def _count_waiting(self, scope: Scope) -> int:
-        if scope.task:
-            return listing.count(self._store, task=scope.task, tenant=scope.tenant, queue=scope.queue)
-        if scope.tenant and scope.queue:
+        if scope.task or (scope.tenant and scope.queue):
             return removal.evict(self._store, scope, "count")[0]
         counts = reports.tenants(self._store, [scope.tenant])[0] if scope.tenant else self.queue(str(scope.queue))
         return counts.waiting + counts.scheduled
@@ -239,6 +242,19 @@ class Tenancy(Listings, Repairs, Accounts, Pressure, SlotControls):
         status = self.status(task_id)
         self._log("cancel", status.tenant if status else None, id=task_id, task=status and status.task)
         return Commands(self.app).revoke([removal.id_mark(task_id)]) == ["cancelled"]
+
+    def cancel_each(self, task_ids: Iterable[Any], *, tenant: TenantId | None = None, dry_run: bool = False) -> int:
+        """Cancels or aborts the unfinished tasks that have these ids, and returns their count.
+
+        With a ``tenant``, other tenants' tasks are left alone, even those that have one of the ids.
+        """
+        owner = self._filter(tenant, None, None).tenant
+        ids = list(dict.fromkeys(map(str, selection(task_ids))))
+        found = [each for each in listing.find(self._store, ids) if owner in (None, each.tenant)]
+        if found and not dry_run:
+            self._log_tasks("cancel", found)
+            Commands(self.app).revoke(list(dict.fromkeys(removal.id_mark(each.id) for each in found)), owner)
+        return len(found)
 
     def clean(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from flask import request
@@ -92,27 +93,12 @@ def _filtered(who: Visitor, method: Callable[..., int], names: tuple[str, ...], 
     )
 
 
-def _selected(applies: Callable[[str], object], change: Callable[[str], bool], *words: str) -> Job:
+def _selected(who: Visitor, method: Callable[..., int], *words: str) -> Job:
     verb, past, noun, warning = words
     ids = task_ids()
-
-    def run(progress: Progress) -> int:
-        changed = 0
-        for task_id in filter(applies, ids):
-            changed += change(task_id)
-            progress(1)
-        return changed
-
-    reach = f"named {ids[0]!r}" if len(ids) == 1 else f"of the {len(ids)} that you selected"
-    return Job(verb, past, noun, reach, warning, lambda: sum(bool(applies(each)) for each in ids), run)
-
-
-def _replay(who: Visitor) -> Job:
-    def applies(task_id: str) -> bool:
-        failure = who.failure(task_id)
-        return bool(failure and failure.can_replay)
-
-    return _selected(applies, lambda each: who.take_failure(Tenancy.replay, each), *REPLAY)
+    apply = partial(who.apply, method, ids, given("tenant").get("tenant"))
+    reach = f"named {ids[0]!r}" if len(ids) == 1 else f"with the {len(ids)} ids that you selected"
+    return Job(verb, past, noun, reach, warning, lambda: apply(dry_run=True), lambda _: apply(dry_run=False))
 
 
 def _clean(who: Visitor) -> Job:
@@ -163,16 +149,15 @@ def _finish_upgrade(who: Visitor) -> Job:
 REPLAY = ("Replay", "Replayed", "failed task", REPLAYED)
 DISCARD = ("Discard", "Discarded", "failed task", DISCARDED)
 CANCEL = ("Cancel", "Cancelled", "task", ABORTED)
-CANCEL_BY_ID = ("Cancel", "Cancelled", "task", f"Any other task with the same id is cancelled too. {ABORTED}")
 
 JOBS: dict[str, Callable[[Visitor], Job]] = {
     "clear": lambda who: _filtered(who, Tenancy.clear, SCOPE, "Cancel", "Cancelled", "waiting task", CANCELLED),
     "cancel-all": lambda who: _filtered(who, Tenancy.cancel_all, SCOPE, *CANCEL),
     "replay-all": lambda who: _filtered(who, Tenancy.replay_all, FAILURE_FILTERS, *REPLAY),
     "discard-all": lambda who: _filtered(who, Tenancy.discard_all, FAILURE_FILTERS, *DISCARD),
-    "cancel": lambda who: _selected(who.can_cancel, who.cancel, *CANCEL_BY_ID),
-    "replay": _replay,
-    "discard": lambda who: _selected(who.failure, lambda each: who.take_failure(Tenancy.discard, each), *DISCARD),
+    "cancel": lambda who: _selected(who, Tenancy.cancel_each, *CANCEL),
+    "replay": lambda who: _selected(who, Tenancy.replay_each, *REPLAY),
+    "discard": lambda who: _selected(who, Tenancy.discard_each, *DISCARD),
     "clean": _clean,
     "release": _release,
     "finish-upgrade": _finish_upgrade,

@@ -119,21 +119,9 @@ class Visitor:
     def failure(self, task_id: str) -> FailedTask | None:
         return self._if_visible(self._tenancy.failure(task_id, tenant=self.own_tenant))
 
-    def can_cancel(self, task_id: str) -> bool:
-        """Senders may choose ids, and a cancel reaches every task that has the id."""
-        tasks = self._tenancy.tasks_with_id(task_id)
-        return bool(tasks) and all(map(self._if_visible, tasks))
-
-    def cancel(self, task_id: str) -> bool:
-        return self.can_cancel(task_id) and self._tenancy.cancel(task_id)
-
-    def take_failure(self, method: Callable[..., object], task_id: str) -> bool:
-        """Replays or discards it. Returns False if it is gone, as when somebody else was quicker."""
-        try:
-            method(self._tenancy, task_id, tenant=self.own_tenant)
-        except NotFound:
-            return False
-        return True
+    def apply(self, method: Callable[..., int], names: list[str], tenant: str | None, *, dry_run: bool) -> int:
+        """Calls a method of ``Tenancy`` that acts on some tasks or failures."""
+        return method(self._tenancy, names, tenant=self.pin(tenant), dry_run=dry_run)
 
     # What quotes the errors of slot processors
 

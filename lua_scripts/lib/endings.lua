@@ -35,16 +35,27 @@ function endings.cancel(number, job, lane, verdict, detail)
   endings.add(number, job, lane, verdict, detail)
 end
 
--- `mark` is 'id:<task id>' or 'stamp:<digest>'.
-function endings.remember_revoke(mark)
-  lapses.put('v' .. mark, store.now + REVOKE_MEMORY, '')
+-- `mark` is 'id:<task id>' or 'stamp:<digest>'. Senders choose ids, so a revoke can be for one `tenant`.
+-- A send looks up only the mark, whose record is empty if it holds for every tenant.
+function endings.remember_revoke(mark, tenant)
+  local till = store.now + REVOKE_MEMORY
+  if not tenant then return lapses.put('v' .. mark, till, '') end
+  if lapses.get('v' .. mark) == '' then return end
+  lapses.put('v' .. mark, till, 'some')
+  lapses.put('vof:' .. redis.sha1hex(tenant) .. mark, till, '')
+end
+
+-- For a job whose id has a remembered revoke.
+function endings.revoke_reaches(job)
+  local mark = 'id:' .. job.id
+  return lapses.get('v' .. mark) == '' or lapses.get('vof:' .. redis.sha1hex(lanes.find(job.lane).tenant) .. mark)
 end
 
 -- Cancels a job, whatever state it is in.
 function endings.withdraw(number, job, verdict)
   if job.worker then
     jobs.note(number, job, 'revoked', true)
-    endings.remember_revoke('id:' .. job.id)
+    endings.remember_revoke('id:' .. job.id, lanes.find(job.lane).tenant)
     notices.send(job.worker, 'revoke ' .. job.ticket)
     return
   end

@@ -20,7 +20,7 @@ local records = require('lib.records')
 local NONE, RECEIPT_MEMORY = {}, 900000
 
 local function is_revoked(lapses, job)
-  if lapses.get('vid:' .. job.id) then return true end
+  if lapses.get('vid:' .. job.id) and require('lib.endings').revoke_reaches(job) then return true end
   for _, stamp in ipairs(job.extra.stamps or NONE) do
     if lapses.get('v' .. stamp) then return true end
   end

@@ -114,11 +114,11 @@ function jobs.unindex(number, job, lane)
   if extra.key then require('lib.keys').leave(number, extra.key) end
 end
 
--- The numbers of some of the live jobs that have this task id.
-function jobs.with_id(id)
-  local numbers = call('SRANDMEMBER', prefix .. 'live:id:' .. id, '20')
-  numbers[#numbers + 1] = records.read(work, 'i' .. id) or nil
-  return numbers
+-- A page of the live jobs that have this task id, and the cursor for the next page, or false after the last.
+function jobs.page_with_id(id, cursor)
+  local following, numbers = unpack(call('SSCAN', prefix .. 'live:id:' .. id, cursor or '0', 'COUNT', '50'))
+  numbers[#numbers + 1] = not cursor and records.read(work, 'i' .. id) or nil
+  return numbers, following ~= '0' and following
 end
 
 function jobs.erase_message(number, body)

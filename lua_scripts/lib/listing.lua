@@ -9,7 +9,7 @@ local function first_between(key, low, high)
 end
 
 -- The lane that a member of a catalogue stands for.
-function listing.lane_of(member, queue, task)
+local function lane_of(member, queue, task)
   local id = member:sub(#lanes.catalogue_prefix(queue, task) + TENANT_DIGITS + 1)
   return lanes.find(id:sub(1, lanes.DIGEST) .. queue .. id:sub(lanes.DIGEST + 1))
 end
@@ -27,7 +27,7 @@ function listing.next_lane(key, queue, scope, low, step)
     local start = lanes.catalogue_prefix(queue, task, scope.tenant)
     local is_inside = low:sub(2, #start + 1) == start
     local member = first_between(key, is_inside and low or '[' .. start, '(' .. start .. '\255')
-    if member then return member, listing.lane_of(member, queue, task) end
+    if member then return member, lane_of(member, queue, task) end
     if scope.task then return end
     low = '[' .. queue .. '\0' .. task .. '\1'
   end

@@ -1,12 +1,12 @@
 #!lua flags=allow-oom
 -- Reads some failures, up to a bound on their bytes. Changes nothing.
 --
--- request: { job numbers, scope, error or false, task id or false, whether to return tracebacks and messages }
+-- request: { job numbers, scope, error or false, whether to return tracebacks and messages }
 -- Returns { those that are still kept and match, how many numbers it looked at }, then each one's message.
 local records, store, rules = require('lib.records'), require('lib.store'), require('lib.rules')
 local covers, jobs, failures = require('lib.scopes'), require('lib.jobs'), require('lib.failures')
 
-local numbers, scope, error_name, id, details = unpack(cmsgpack.unpack(ARGV[1]))
+local numbers, scope, error_name, details = unpack(cmsgpack.unpack(ARGV[1]))
 local MOST_BYTES = 1048576
 local oldest = (store.now - rules.retention().failed_ttl) * 1000
 
@@ -19,7 +19,6 @@ while seen < #numbers and bytes <= MOST_BYTES do
     failure
     and covers(scope, failure.lane)
     and (error_name or failure.error) == failure.error
-    and (id or failure.id) == failure.id
     and (failures.holds_key(failure) or failure.at > oldest)
   then
     rows[#rows + 1] = {

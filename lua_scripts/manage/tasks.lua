@@ -4,10 +4,11 @@
 -- request: { scope, state, text, limit, part, source, cursor, in messages }; the middle ones may be false
 --   text    only jobs whose id has it, or with `in messages` their message
 --   part    'running', for which `source` has job numbers; or 'waiting' or 'scheduled', for which it has queues;
---           or 'id', for which it is a task id
---   cursor  { queue, bound in the catalogue, and inside a lane the last job's place and number }; for 'id', a scan's
+--           or 'id', for which it has task ids
+--   cursor  { queue, bound in the catalogue, and inside a lane the last job's place and number }
+--           For 'id' it is where the first id's scan stands, and comes back as { ids done with, the next one's }
 -- Returns { rows, cursor }, then each row's message. The cursor is false once the source is done with.
-local records, covers = require('lib.records'), require('lib.scopes')
+local covers = require('lib.scopes')
 local lanes, jobs, reasons, listing =
   require('lib.lanes'), require('lib.jobs'), require('lib.reasons'), require('lib.listing')
 
@@ -67,13 +68,16 @@ end
 
 local following = false
 if part == 'id' then
-  local next_cursor, numbers =
-    unpack(redis.call('SSCAN', records.prefix .. 'live:id:' .. source, cursor or '0', 'COUNT', limit))
-  numbers[#numbers + 1] = not cursor and records.read(records.work, 'i' .. source) or nil
-  for _, number in ipairs(numbers) do
-    consider(number, jobs.find(number), lanes.find(jobs.find(number).lane))
+  local done = 0
+  while done < #source and step() do
+    local numbers
+    numbers, cursor = jobs.page_with_id(source[done + 1], cursor)
+    for _, number in ipairs(numbers) do
+      consider(number, jobs.find(number), lanes.find(jobs.find(number).lane))
+    end
+    if not cursor then done = done + 1 end
   end
-  following = next_cursor ~= '0' and next_cursor
+  following = { done, cursor }
 elseif part == 'running' then
   for _, number in ipairs(source) do
     if not step() then break end

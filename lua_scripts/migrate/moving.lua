@@ -49,7 +49,7 @@ local function lane_for(description, old_lane)
 end
 
 local function is_revoked(job)
-  if lapses.get('vid:' .. job.id) then return true end
+  if lapses.get('vid:' .. job.id) and endings.revoke_reaches(job) then return true end
   for _, stamp in ipairs(job.extra.stamps or NONE) do
     if lapses.get('v' .. stamp) then return true end
   end

@@ -129,7 +129,7 @@ end
 function old_jobs.drop_refiled(id, after, before)
   if not records.read(records.work, 'i' .. id) then return end
   local jobs, lanes = require('lib.jobs'), require('lib.lanes')
-  for _, other in ipairs(jobs.with_id(id)) do
+  for _, other in ipairs((jobs.page_with_id(id))) do
     local job, made_at = jobs.find(other), old.microseconds(other)
     if not job.worker and lanes.find(job.lane).kind == 'broker' and after < made_at and made_at < before then
       local lane = lanes.open(job.lane)

@@ -33,8 +33,9 @@ end
 if call('EXISTS', key) == 0 then call('SREM', records.prefix .. 'endings', name) end
 
 -- The attempt that sent a retry still has to store RETRY, which must not land on top of REVOKED.
+-- One page will do: an id that dozens of tasks share has one result for all, in no order.
 local function still_runs(id)
-  for _, number in ipairs(jobs.with_id(id)) do
+  for _, number in ipairs((jobs.page_with_id(id))) do
     if jobs.find(number).worker then return true end
   end
 end

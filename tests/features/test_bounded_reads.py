@@ -52,13 +52,21 @@ def test_every_mix_of_filters_pages_through_the_failures_in_order(shop):
         assert not filters or fleet.tenancy.replay_all(**filters, dry_run=True) == len(wanted)
 
 
-def test_a_bulk_replay_leaves_what_fails_again_meanwhile(shop):
+def test_a_bulk_replay_leaves_what_fails_again_meanwhile(shop, monkeypatch):
+    monkeypatch.setattr("celery_tenancy.store.failure_index.MOST_ENTRIES", 30)
     deliver, fleet = failing(shop, "deliver"), shop.open()
     for _ in range(120):
         deliver.delay("acme", "KeyError")
     fleet.run(throw=False)
     for filters in ({"error": "KeyError"}, {"tenant": "acme"}):
-        assert fleet.tenancy.replay_all(**filters, progress=lambda _: fleet.run(throw=False)) == 120
+        pages = []
+
+        def fail_again(count, pages=pages):
+            pages.append(count)
+            assert sum(pages) <= 120
+            fleet.run(throw=False)
+
+        assert fleet.tenancy.replay_all(**filters, progress=fail_again) == 120
 
 
 def test_failures_are_counted_in_more_groups_than_one_script_reads(shop):
@@ -75,7 +83,7 @@ def test_failures_are_counted_in_more_groups_than_one_script_reads(shop):
 
 
 @pytest.mark.parametrize("scope", [{"task": "rare"}, {"task": "rare", "queue": "celery"}], ids="+".join)
-def test_a_tasks_backlog_is_counted_without_reading_other_tasks_lanes(shop, scope):
+def test_a_tasks_backlog_is_reached_without_reading_other_tasks_lanes(shop, scope):
     common, rare, fleet = failing(shop, "common"), failing(shop, "rare"), shop.open()
     for number in range(450):
         common.delay(f"tenant{number}", "")
@@ -83,6 +91,10 @@ def test_a_tasks_backlog_is_counted_without_reading_other_tasks_lanes(shop, scop
     count, commands = commands_for(shop, lambda: fleet.tenancy.clear(**scope, dry_run=True))
     assert (count, commands < 80) == (2, True), commands
     assert fleet.tenancy.clear(task="common", dry_run=True) == 450
+    for method in (fleet.tenancy.pause, fleet.tenancy.clear):
+        answer, commands = commands_for(shop, lambda method=method: method(**scope))
+        assert commands < 250, (method, commands)
+    assert (answer, fleet.tenancy.tasks(task="rare")) == (2, [])
 
 
 def test_a_search_for_retries_reads_the_other_jobs_in_bulk(shop):

@@ -94,3 +94,41 @@ def test_every_waiting_task_with_an_id_is_found(fleet, deliver):
     for account in ["acme"] * 300 + ["globex"]:
         deliver.apply_async((account, 0), task_id="same")
     assert [each.tenant for each in fleet.tenancy.tasks_with_id("same")] == ["acme"] * 300 + ["globex"]
+
+
+def test_a_tenants_cancel_leaves_other_tenants_tasks_with_the_id(fleet, deliver):
+    for call in [("acme", 0)] * 120 + [("globex", 1)]:
+        deliver.apply_async(call, task_id="same")
+    assert fleet.tenancy.cancel_each(["same", "unknown"], tenant="initech") == 0
+    assert fleet.tenancy.cancel_each(["same", "unknown"], tenant="acme") == 120
+    assert rerun(fleet) == [("globex", 1)]
+
+
+def test_the_status_of_an_id_is_that_of_the_task_that_runs(shop):
+    look = shop.task(name="look")(lambda account: seen.extend(fleet.tenancy.status("same").state for _ in range(5)))
+    fleet, seen = shop.open(), []
+    for _ in range(600):
+        look.apply_async(("acme",), task_id="same", countdown=60)
+    look.apply_async(("acme",), task_id="same")
+    fleet.run()
+    assert seen == ["RUNNING"] * 5
+
+
+@pytest.mark.parametrize("how", ["cancel_each", "cancel_all"])
+def test_a_tenants_cancel_holds_for_its_own_later_sends_alone(shop, how):
+    @shop.task()
+    def report(account, cancels=False):
+        if cancels:
+            getattr(fleet.tenancy, how)(*[["same"]] * (how == "cancel_each"), tenant=account)
+
+    fleet = shop.open()
+    report.apply_async(("acme", True), task_id="same")
+    fleet.run(throw=False)
+    # The first of each pair puts the lane in line, so that the second tries the short way.
+    for account in ("acme", "globex"):
+        report.delay(account), report.apply_async((account,), task_id="same")
+    assert [run.tenant for run in fleet.run() if run.id == "same"] == ["globex"]
+
+    fleet.tenancy.cancel("same")
+    report.apply_async(("globex",), task_id="same")
+    assert fleet.run() == []

@@ -92,5 +92,7 @@ def test_a_tasks_page_does_not_mix_two_tenants_tasks(world):
 def test_many_tasks_with_an_id_do_not_let_a_tenant_cancel_anothers(world):
     for tenant in ["acme"] * 300 + ["globex"]:
         world.deliver.apply_async((tenant, "x"), task_id="same")
-    assert all("Nothing to cancel" in world.client(CUSTOMER).get("/confirm/cancel?id=same").text for _ in range(5))
+    client = world.client(CUSTOMER)
+    assert "Cancelled 300 tasks." in go_ahead(client, client.get("/confirm/cancel?id=same"))
+    assert [each.tenant for each in world.tenancy.tasks_with_id("same")] == ["globex"]
     assert world.client(replace(CUSTOMER, tenant="globex")).get("/task?id=same").status_code == 200

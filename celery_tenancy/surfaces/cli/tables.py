@@ -114,7 +114,8 @@ def findings(found: Sequence[Finding], _console: Console) -> RenderableType:
     table.add_column(overflow="fold")
     for finding in found:
         table.add_row(Text(finding.level, "bold red" if finding.level == "error" else "yellow"), _cell(finding.problem))
-        table.add_row(Text("" if finding.level == "info" else "fix", "dim"), _cell(finding.remedy))
+        if finding.remedy:
+            table.add_row(Text("" if finding.level == "info" else "fix", "dim"), _cell(finding.remedy))
     is_well = all(finding.level == "info" for finding in found)
     return Group(*[Text("Nothing is wrong.", style="green")] * is_well, *[table] * bool(found))
 
