@@ -27,7 +27,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from celery.utils.functional import noop
 from celery.worker import state
 from kombu.exceptions import OperationalError
 
@@ -135,7 +134,7 @@ class Node:
             "revoke": self._on_revoke_notice,
             "preempt": ledger.preempt,
             "announce": housekeeper.look_for_announcements,
-            "changed": self.broker.reconsider if self.broker else noop,
+            "changed": self._on_change,
             "subscribed": self._on_subscribed,
         }
 
@@ -208,6 +207,13 @@ class Node:
                 self._consumer.event_dispatcher.send(**event)
 
         self.dispatcher.call_soon(send)
+
+    def _on_change(self) -> None:
+        """An operator may have paused what was claimed ahead, or freed what a limit sent back."""
+        self.dispatcher.ahead.give_back()
+        self.dispatcher.wake()
+        if self.broker:
+            self.broker.reconsider()
 
     def _on_revoke_notice(self, ticket: str) -> None:
         if not self.ledger.held.get(ticket):

@@ -246,3 +246,8 @@ def when_job_exits(job: Any, callback: Callable[[Any], None]) -> None:
         job.f.add_done_callback(callback)
     elif hasattr(job, "link"):
         job.link(callback)
+
+
+def cancel_unstarted(job: Any) -> bool:
+    """Takes a job out of a thread pool's queue, unless a thread has it."""
+    return bool(job.f.cancel())

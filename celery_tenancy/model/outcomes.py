@@ -21,6 +21,9 @@ class Completed(Outcome):
     """The task returned, or ignored its message."""
 
 
+COMPLETED = Completed()
+
+
 @dataclass(frozen=True)
 class Failed(Outcome):
     """Celery has stored the failure."""

@@ -13,7 +13,7 @@ from celery.exceptions import Ignore, Reject, Retry
 from .. import signals
 from ..model.errors import Aborted
 from ..model.limits import Limit, RetryAfter
-from ..model.outcomes import Cancelled, Completed, Continued, Failed, Outcome, Postponed, Requeued, Returned
+from ..model.outcomes import COMPLETED, Cancelled, Continued, Failed, Outcome, Postponed, Requeued, Returned
 from ..model.tenants import Tenant, ambient_tenant, carried_tenant
 from ..store.work import Grant
 from .abort import REVOKED, AbortSignal, open_signals
@@ -77,6 +77,8 @@ def exception_of(info: Any) -> BaseException:
 
 
 def _outcome(attempt: Attempt, error: BaseException | None, info: Any) -> Outcome:
+    if error is None and not attempt.successor:
+        return COMPLETED
     if isinstance(error, Aborted) and (attempt.signal.reason or REVOKED) == REVOKED:
         return Cancelled()
     if attempt.successor:
@@ -88,7 +90,7 @@ def _outcome(attempt: Attempt, error: BaseException | None, info: Any) -> Outcom
     if isinstance(error, Reject) and vars(error)["requeue"]:
         return Requeued()
     if error is None or isinstance(error, (Retry, Ignore)):
-        return Completed()
+        return COMPLETED
     return Failed.of(attempt.error or error, info.traceback)
 
 

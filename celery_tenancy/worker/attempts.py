@@ -132,6 +132,9 @@ class Ledger:
 class AttemptHandle:
     """An attempt, as the worker's main process sees it. Its ``on_`` methods are the pool's callbacks."""
 
+    #: Less than all, if it waits behind others in a thread pool's queue.
+    part_of_slot = 1.0
+
     def __init__(
         self, ledger: Ledger, grant: Grant, request: Any, estimate: float, charge: Callable[[Settlement], None]
     ):
@@ -152,7 +155,9 @@ class AttemptHandle:
             seconds = occupied
         # Only an attempt with a runtime counts as a run, and a coarse clock may have measured none.
         runtime = None if seconds is None else max(seconds * 1000, 0.001)
-        settlement = self.settlement = Settlement(self.grant.job, self.grant.ticket, outcome, runtime, occupied * 1000)
+        settlement = self.settlement = Settlement(
+            self.grant.job, self.grant.ticket, outcome, runtime, occupied * self.part_of_slot * 1000
+        )
         return settlement
 
     def end(self, outcome: Outcome, seconds: float | None = None) -> None:

@@ -12,20 +12,15 @@ from typing import Any, Protocol
 
 from celery.concurrency.prefork import TaskPool as PreforkPool
 from celery.concurrency.solo import TaskPool as SoloPool
-from celery.concurrency.thread import TaskPool as ThreadPool
 from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 
-from ..app.extension import extension_of
 from ..compat import private
 from ..store.connection import Call
-from .ahead import LATEST_SECONDS, Ahead
 from .children import Children
+from .occupancy import LATEST_SECONDS, Ahead, Occupancy
 from .routine import Routine
 
-#: In milliseconds. A task this short costs less than the call to Redis that fetches it.
-TINY = 1
-GATHER_SECONDS = 0.008
 #: After this, the reply is waited for outright, and so under the socket's timeout.
 OVERDUE_SECONDS = 5
 #: How often to look whether a child has come up.
@@ -45,61 +40,6 @@ class Source(Protocol):
 
     def flush(self) -> None:
         """Reports finished tasks while ``fill`` cannot be called."""
-
-
-class Occupancy:
-    """While tasks are tiny, a call waits a moment for half of the pool to be free."""
-
-    def __init__(self, consumer: Any) -> None:
-        self._consumer = consumer
-        self._has_threads = isinstance(consumer.pool, ThreadPool)
-        #: The requests that have a slot.
-        self.busy: set[Any] = set()
-        self._tiny: set[Any] = set()
-        #: Until then, by the monotonic clock, tasks count as tiny.
-        self.gather_until = 0.0
-        self._suspect: Any = None
-        self._apart_until = 0.0
-
-    @property
-    def capacity(self) -> int:
-        autoscaler = getattr(self._consumer.controller, "autoscaler", None)
-        return int(autoscaler.max_concurrency) if autoscaler else private.pool_size(self._consumer.pool)
-
-    def occupy(self, request: Any, estimate: float = TINY) -> None:
-        self.busy.add(request)
-        if estimate < TINY:
-            now = time.monotonic()
-            if now >= self.gather_until:
-                # These were not tiny after all.
-                self._tiny.clear()
-            self._tiny.add(request)
-            self.gather_until = now + GATHER_SECONDS
-
-    def isolate(self, request: Any) -> None:
-        """Keeps ordinary tasks away from a suspect of a worker's death, for as long as Redis keeps ours away."""
-        self._suspect, self._apart_until = request, time.monotonic() + extension_of(self._consumer.app).settings.lease
-
-    @property
-    def has_suspect(self) -> bool:
-        return self._suspect in self.busy and time.monotonic() < self._apart_until
-
-    def vacate(self, request: Any) -> None:
-        self._tiny.discard(request)
-        self.busy.discard(request)
-
-    def portion(self, free: int) -> int:
-        """How many of the free slots one claim from the Redis backlog should fill."""
-        # Threads share one core, so they gain if Redis works on one half while the other half runs.
-        return min(free, self._half) if self._has_threads and time.monotonic() < self.gather_until else free
-
-    def is_gathering(self, free: int, starting: int) -> bool:
-        """Whether a call should wait for tiny tasks to end. ``starting`` more are about to get their slots."""
-        return bool(self._tiny or starting) and time.monotonic() < self.gather_until and free < self._half
-
-    @property
-    def _half(self) -> int:
-        return (self.capacity + 1) // 2
 
 
 class PendingCall:
@@ -143,7 +83,7 @@ class PendingCall:
 
 
 class Dispatcher:
-    """Nothing is handed to the pool without a free slot, so no task waits behind another inside the worker.
+    """No task waits behind another inside the worker, but for a short one, and that only for a moment.
 
     The loop owns its state. Other threads only ``wake`` it, ``release`` a slot, ``call_soon`` and ``flush``.
     """
@@ -192,7 +132,9 @@ class Dispatcher:
     def _is_gathering(self) -> bool:
         if self._ordinary or (self.children and self.ahead.claims):
             return False
-        return self.active and self.occupancy.is_gathering(self._vacant, len(self.granted))
+        return self.active and self.occupancy.is_gathering(
+            self._vacant, len(self.granted), has_ahead=bool(self.ahead.claims)
+        )
 
     def wake(self) -> None:
         if not self._is_gathering:
@@ -234,7 +176,7 @@ class Dispatcher:
         if self.children and self.ahead.claims and not self._ordinary and self._free and (start := self.ahead.take()):
             # A child's report comes on the loop, so its next task need not wait for a round.
             start()
-            if not self.pending and self.sources[0].due_at(0) <= time.monotonic():
+            if not self.pending and any(source.due_at(0) <= time.monotonic() for source in self.sources):
                 self.pump.poke()
         else:
             self.wake()
@@ -285,6 +227,11 @@ class Dispatcher:
         if self.runs_inline and self.ahead.claims and not self._flusher_watches:
             self._flusher_watches = True
             self.flusher.poke()
+        if most > 0 and self.occupancy.has_threads:
+            self.ahead.begin_queue(most)
+            if time.monotonic() < self.occupancy.gather_until:
+                # The pool gets all that are tiny, since waking the loop for each few costs a third as much as they do.
+                most = len(self.ahead.claims)
         while most > 0 and (start := self.ahead.take()):
             self.granted.append(start)
             most -= 1

@@ -17,7 +17,7 @@ from celery.worker import state
 from kombu.utils.imports import symbol_by_name
 
 from ..compat import prefork, private
-from ..model.outcomes import Cancelled, Failed, Returned
+from ..model.outcomes import Cancelled, Failed, Returned, Unstarted
 from ..model.tenants import carried_tenant
 from ..sending.backlog import stamp_marks
 from ..store.removal import id_mark
@@ -66,6 +66,11 @@ def run_in_child(
 def _note_termination(request: Any, terminated: bool, signum: Any) -> None:
     if request.tenancy_attempt:
         request.tenancy_attempt.termination = Cancelled(terminated, signum and int(signum))
+
+
+def _withdraw(attempt: AttemptHandle, job: Any) -> None:
+    if private.cancel_unstarted(job):
+        attempt.stop(Unstarted())
 
 
 class Launcher:
@@ -147,7 +152,8 @@ class Launcher:
         for callback in consumer.on_task_message:
             callback(request)
         hard_limit, soft_limit = request.time_limits
-        self._dispatcher.occupancy.occupy(request, attempt.estimate)
+        occupancy = self._dispatcher.occupancy
+        occupancy.occupy(request, attempt.estimate)
         call = (task.name, request.id, request.request_dict, request.body, None, None)
         job = consumer.pool.apply_async(
             self._entry,
@@ -164,7 +170,9 @@ class Launcher:
         if job is not None and (children := self._dispatcher.children):
             prefork.write_now(consumer.pool, consumer.hub, job)
             if children.autoscaler:
-                children.keep_up(len(self._dispatcher.occupancy.busy))
+                children.keep_up(len(occupancy.busy))
+        elif job is not None and occupancy.has_threads and len(occupancy.busy) > occupancy.capacity:
+            attempt.part_of_slot = self._dispatcher.ahead.note_queued(partial(_withdraw, attempt, job))
         return job is not None
 
     def _announce(self, request: Any) -> None:

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import partial
+from typing import Any
 
 from ..model.history import BUCKETS
 from ..model.outcomes import Failed
 from ..store.connection import Store
 from ..store.history import add_timings, timing_field
+from ..store.work import Grant, Settlement
 from .attempts import Ledger
 from .routine import Routine
 
 EVERY_SECONDS = 2
 _MILLISECONDS = [bound * 1000 for bound in BUCKETS]
+
+
+def _histogram(measure: str, milliseconds: list[float], tier: str, queue: str) -> dict[str, int]:
+    counts: dict[Any, int] = Counter(map(partial(bisect.bisect_left, _MILLISECONDS), milliseconds))
+    counts["total"] = round(sum(milliseconds) * 1000)
+    return {timing_field(measure, bucket, tier, queue): count for bucket, count in counts.items()}
 
 
 class TimingReporter:
@@ -26,20 +35,23 @@ class TimingReporter:
         self._unsent: dict[str, int] = {}
 
     def _add_up(self) -> dict[str, int]:
-        amounts: Counter[tuple[str, int | str, str, str]] = Counter()
+        starts: defaultdict[tuple[str, str], list[Grant]] = defaultdict(list)
+        ends: defaultdict[tuple[str, str], list[Settlement]] = defaultdict(list)
         for _ in range(len(self._events)):
             grant, settlement = self._events.popleft()
-            tier, queue = grant.tier, grant.queue
             if settlement is None:
-                amounts["starts", "", tier, queue] += 1
-                measured = [("worker_wait", grant.worker_wait), ("limit_wait", grant.limit_wait)]
+                starts[grant.tier, grant.queue].append(grant)
             else:
-                amounts["failures", "", tier, queue] += isinstance(settlement.outcome, Failed)
-                measured = [("run", settlement.runtime)] if settlement.runtime else []
-            for measure, milliseconds in measured:
-                amounts[measure, bisect.bisect_left(_MILLISECONDS, milliseconds), tier, queue] += 1
-                amounts[measure, "total", tier, queue] += round(milliseconds * 1000)
-        return {timing_field(*field): amount for field, amount in amounts.items() if amount}
+                ends[grant.tier, grant.queue].append(settlement)
+        amounts: dict[str, int] = {}
+        for where, grants in starts.items():
+            amounts[timing_field("starts", "", *where)] = len(grants)
+            amounts |= _histogram("worker_wait", [grant.worker_wait for grant in grants], *where)
+            amounts |= _histogram("limit_wait", [grant.limit_wait for grant in grants], *where)
+        for where, settlements in ends.items():
+            amounts[timing_field("failures", "", *where)] = [type(each.outcome) for each in settlements].count(Failed)
+            amounts |= _histogram("run", [each.runtime for each in settlements if each.runtime], *where)
+        return {field: amount for field, amount in amounts.items() if amount}
 
     def _work(self) -> float | None:
         if self._is_gathering:

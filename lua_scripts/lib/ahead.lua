@@ -2,7 +2,7 @@
 -- Such a job starts up to LATEST milliseconds after its claim, or comes back unstarted. Neither may do any harm.
 local store = require('lib.store')
 
--- In milliseconds. `worker/ahead.py` has LATEST too.
+-- In milliseconds. `worker/occupancy.py` has LATEST too.
 local SHORT, LATEST, MINUTE = 5, 50, 60000
 local ahead = { LATEST = LATEST }
 

@@ -103,7 +103,7 @@ def test_a_queue_that_pauses_on_an_error_has_none_ahead(make):
     assert len(in_full_swing(fleet, eager_worker(fleet))) == running(fleet) == 2
 
 
-@pytest.mark.parametrize("why", ["time", "shutdown", "RetryAfter"])
+@pytest.mark.parametrize("why", ["time", "shutdown", "RetryAfter", "pause"])
 def test_those_that_cannot_start_go_back_as_they_were(make, why):
     fleet = make()
     send(fleet.short, 200)
@@ -112,13 +112,17 @@ def test_those_that_cannot_start_go_back_as_they_were(make, why):
     assert running(fleet) > 10
     if why == "shutdown":
         worker.renew(lease=0)
+    elif why == "pause":
+        fleet.tenancy.pause("free-1")
+        worker.claim(0)
+        fleet.tenancy.resume("free-1")
     elif why == "time":
         skip_ahead(worker.store, 0.06)
         worker.claim(0)
     else:
         assert worker.claim(0, [worker.settlement(first, Postponed(1, None), SHORT)]) == []
         skip_ahead(worker.store, 0.002)
-    put_back = {"time": [], "shutdown": [first, second], "RetryAfter": [first]}[why]
+    put_back = {"shutdown": [first, second], "RetryAfter": [first]}.get(why, [])
     assert running(fleet) == 2 - len(put_back)
     others = ScriptWorker(fleet.app).claim(20)
     assert [claim.label for claim in others[len(put_back) :]] == list(range(62, 82 - len(put_back)))

@@ -35,6 +35,12 @@ MUTANTS = [
         stalls=True,
     ),
     Mutant(
+        "ahead: a thread pool keeps them behind a long task",
+        {"if private.cancel_unstarted(job):": "if False:"},
+        "test_a_long_task_in_a_flood_holds_up_no_other[threads]",
+        stalls=True,
+    ),
+    Mutant(
         "ahead: waiting is charged",
         {"max(account.running - (account.ahead or 0), 0)": "account.running"},
         "test_waiting_in_the_worker_is_not_charged_as_worker_time",
