@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from typing import Any
 
 from kombu.exceptions import OperationalError
@@ -26,11 +28,18 @@ class BrokerBacklog(Backlog):
         lane = lane_of(task._tenancy, args, kwargs, tenant, tiers=self.tiers, queue=base, routable=routable)
         return Send(job_of(task, headers, *lane), body, options)
 
+    @cached_property
+    def _known_address(self) -> Callable[..., dict[str, Any]]:
+        """Making kombu's queues anew would be a sixth of a send."""
+        return lru_cache(1024)(lambda name, key, routed, _identity: self.queues.address(name, key, routed))
+
     def _address(self, options: dict[str, Any], queue: str, tier: str) -> dict[str, Any]:
         routed = next(iter(options["declare"] or ()), None)
         # A tier's own queue takes the place of the one that Celery chose.
         key = options["routing_key"] if routed is not None and self.queues.base(routed.name) == queue else queue
-        return self.queues.address(self.queues.for_tier(queue, tier), key, routed)
+        # kombu takes two queues of one name for equal, whatever their options.
+        address = self._known_address(self.queues.for_tier(queue, tier), key, routed, id(routed))
+        return {**address, "declare": list(address["declare"])}
 
     def publish_all(self, sends: list[Send], placements: list[Placement], producer: Any) -> None:
         placements.reverse()

@@ -123,7 +123,8 @@ def claimed(call: Call, worker: str, serial: int = 0) -> Claimed:
     rows, short, wait, asleep, *announcements = unpack(summary)
     claims = []
     for index, (job, *granted, notes) in enumerate(rows):
-        grant = Grant(worker, job, f"{serial}.{index}", *granted, notes.pop("postponed", 0) if notes else 0)
+        granted.append(notes.pop("postponed", 0) if notes else 0)
+        grant = Grant(worker, job, f"{serial}.{index}", *granted)
         claims.append(Claim(grant, messages[index], **notes) if notes else Claim(grant, messages[index]))
     return Claimed(claims, short, None if wait is False else wait, asleep, Announcements(*announcements))
 
