@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 from ..model.scopes import Scope
+from ..store import slots
 from ..store.connection import Store, unpack
 from ..store.keys import FORMAT_VERSION
 
@@ -53,3 +55,15 @@ def running_in(store: Store, scope: Scope) -> list[str]:
             jobs = [unpack(packed) for packed in client.hmget(key(store, "jobs"), held) if packed] if held else []
         ids += [job["id"] for job in jobs if job.get("lane") in lanes]
     return ids
+
+
+def slot_state(store: Store, name: str) -> slots.SlotState | None:
+    """None unless it has the processor, and has yet to hand it over."""
+    with store.client() as client:
+        fields = client.hkeys(key(store, f"slots:{name}"))
+    if not fields or b"epoch_before" in fields:
+        return None
+    # Both formats keep a processor in the same layout.
+    old_store = copy.copy(store)
+    old_store.prefix = key(store, "")
+    return slots.read(old_store, name)

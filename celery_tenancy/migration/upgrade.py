@@ -13,7 +13,7 @@ from ..model.errors import FormatError
 from ..model.reports import Finding
 from ..model.scopes import Scope
 from ..model.text import counted
-from ..store import removal
+from ..store import removal, slots
 from . import jobs, old
 
 logger = logging.getLogger(__name__)
@@ -101,6 +101,13 @@ class Upgrade:
         ids = old.running_in(self._store, scope) if self._progress.is_under_way else []
         removal.revoke(self._store, [removal.id_mark(each) for each in ids])
         return len(ids)
+
+    def slot_state(self, name: str) -> slots.SlotState:
+        """From whichever format has the processor. Looking does not take it from old workers."""
+        state = slots.read(self._store, name)
+        if state.progress is None and self._progress.is_under_way:
+            return old.slot_state(self._store, name) or state
+        return state
 
     def take_processor(self, name: str) -> None:
         """From now on only new workers run this slot processor, and so see what is set for it."""

@@ -24,7 +24,7 @@ class SlotControls(Operator):
     def slots(self) -> list[SlotInfo]:
         """The progress and failures of each slot processor."""
         now = reports.now(self._store)
-        return [_slot_info(each, slots.read(self._store, name), now) for name, each in processors_of(self.app).items()]
+        return [_slot_info(each, self._upgrade.slot_state(name), now) for name, each in processors_of(self.app).items()]
 
     def pause_slots(self, name: Any) -> None:
         """Stops a slot processor after the item that is under way."""

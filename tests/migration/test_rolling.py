@@ -262,6 +262,26 @@ def test_new_commands_reach_old_workers_before_the_first_new_one(both):
     finish(fleet)
 
 
+def test_reports_show_a_slot_processor_that_old_workers_still_drive(both):
+    fleet, old = both(slots={"cycle": "week", "every": 86_400, "items": 70})
+    tenancy = fleet.tenancy
+    worker = old.worker()
+    processed = old("sweep.apply(), tenancy.pause_slots('sweep')\ntenancy.slots()[0].processed")
+
+    def shown():
+        return [(each.started, each.index, each.processed, each.paused) for each in tenancy.slots()]
+
+    assert shown() == [(True, 1, processed, True)]
+    assert "Beat does not drive" not in str(tenancy.doctor())
+    # Looking has not taken it from the old workers.
+    old("tenancy.resume_slots('sweep'), tenancy.reset_slots('sweep'), sweep.apply()")
+    assert [each.slot for each in fleet.history("slot")] == [0, 0]
+    tenancy.reset_slots("sweep")
+    assert shown() == [(False, 0, 0, False)]
+    worker.stop()
+    finish(fleet)
+
+
 def test_a_big_backlog_keeps_its_order_while_its_movers_are_killed(both):
     fleet, old = both(result_backend=None)
     old("tenancy.pause(queue='celery')")
