@@ -12,7 +12,7 @@ from ..model.history import FailedTask
 from . import bodies, failure_index
 from .connection import PAGE, Store, unpack
 from .failure_index import Filter
-from .listing import moment, reprs, sought
+from .listing import moment, reprs, sought, time_of_send
 from .retries import ONCE_MORE
 
 
@@ -41,7 +41,7 @@ def _kept(store: Store, row: dict[str, Any], inline: bytes, details: bool) -> Ke
         task=row["task"],
         tenant=row["tenant"] or None,
         queue=row["queue"],
-        sent_at=moment(int(row["job"])),
+        sent_at=time_of_send(row["job"]),
         failed_at=moment(row["at"]),
         error=row["error"],
         error_text=row.get("text"),

@@ -36,6 +36,11 @@ def moment(microseconds: float) -> datetime:
     return datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(microseconds=microseconds)
 
 
+def time_of_send(job: str) -> datetime:
+    """A job that was moved from format 1 keeps its number, which counts tens of microseconds."""
+    return moment(int(job) * (10 if len(job) < 16 else 1))
+
+
 def sought(text: str | None) -> bytes | bool:
     """Text to look for, as a stored message would hold it. A command line can give half of a surrogate pair."""
     return text.encode(errors="surrogatepass") if text else False
@@ -76,7 +81,7 @@ def _info(store: Store, row: dict[str, Any], message: bytes) -> TaskInfo:
     return TaskInfo(
         id=row["id"],
         **reports.status_fields(row),
-        sent_at=moment(int(row["job"])),
+        sent_at=time_of_send(row["job"]),
         started_at=moment(row["started_at"] * 1000) if "started_at" in row else None,
         argsrepr=argsrepr,
         kwargsrepr=kwargsrepr,

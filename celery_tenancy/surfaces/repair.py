@@ -103,6 +103,8 @@ class Repairs(Operator):
         """The failures that are meant, as far as they are kept, in the order sent."""
         scope, names = self._filter(tenant, None, None), set(map(id_and_job, named))
         latest = self._latest({task_id for task_id, job in names if job is None}, scope)
+        # The number of a job from format 1 is the time of its send in tens of microseconds.
+        names |= {(task_id, job[:-1]) for task_id, job in names if job and job.endswith("0")}
         names.update((kept.info.id, kept.job) for kept in latest)
         jobs = sorted({job for _, job in names if job})
         for kept in self._read(Filter(scope, jobs=jobs), details=details) if jobs else ():

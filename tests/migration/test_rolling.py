@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from datetime import datetime, timezone
 
 import pytest
 
@@ -11,6 +12,7 @@ from celery_tenancy.migration import jobs
 from celery_tenancy.migration import old as format_1
 from celery_tenancy.migration.upgrade import Upgrade
 from celery_tenancy.model.errors import FormatError
+from celery_tenancy.model.references import reference
 from tests.conftest import TIERS
 from tests.harness.history import most_at_once
 from tests.harness.processes import PATIENCE, until
@@ -279,6 +281,25 @@ def test_reports_show_a_slot_processor_that_old_workers_still_drive(both):
     tenancy.reset_slots("sweep")
     assert shown() == [(False, 0, 0, False)]
     worker.stop()
+    finish(fleet)
+
+
+def test_a_moved_task_keeps_the_time_of_its_send(both):
+    fleet, old = both()
+    tenancy, before = fleet.tenancy, datetime.now(timezone.utc)
+    old("scripted.apply_async(['fail', 'fail'], task_id='a')")
+    between = datetime.now(timezone.utc)
+    fleet.scripted.apply_async(["fail", "fail"], task_id="a")
+    sent_at = [each.sent_at for each in tenancy.tasks_with_id("a")]
+    assert before < sent_at[0] < between < sent_at[1]
+
+    fleet.worker()
+    until(lambda: len(tenancy.failed()) == 2)
+    first, second = sorted(tenancy.failed(task_id="a"), key=lambda each: each.sent_at)
+    assert [first.sent_at, second.sent_at] == sent_at
+    assert tenancy.failure(reference(first)) == first
+    tenancy.discard(first)
+    assert tenancy.failed(task_id="a") == [second]
     finish(fleet)
 
 
