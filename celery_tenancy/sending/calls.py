@@ -107,7 +107,7 @@ def around_send_task(original: Callable[..., Any]) -> Callable[..., Any]:
         guard, pending = options.pop(GUARD, None), options.pop(CHECK_ONLY, None)
         is_plain = ours and name == task.name and guard is None and pending is None and not task._tenancy.key_rule
         shape = shape_of(app, options) if is_plain and not (current_batch.get() or on_behalf_of_task.get()) else None
-        if shape and (precedent := task._tenancy.precedent) and precedent.fits(shape, app):
+        if shape and (precedent := task._tenancy.precedent) and precedent.shape == shape:
             _add_reprs(args or (), kwargs, options)
             return precedent.follow(extension.backlog, task, tenant, args, kwargs, options)
         if ours:

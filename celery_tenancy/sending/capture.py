@@ -202,7 +202,7 @@ class Capture:
             if self.shape and self._guarded and type(body) is tuple and not options["headers"]["expires"]:
                 headers = {name: value for name, value in options["headers"].items() if name != TENANT}
                 published = {**options, "headers": headers}
-                task._tenancy.precedent = Precedent(self.shape, self._router, self._queue, self._routable, published)
+                task._tenancy.precedent = Precedent(self.shape, self._queue, self._routable, published)
             send = self._backlog.prepare(task, self._tenant, self._queue, self._routable, body, options)
             if send.job and task._tenancy.key_rule:
                 self.job = self._keyed(task, send.job, *call_in(body))

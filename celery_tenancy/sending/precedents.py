@@ -23,6 +23,8 @@ from ..tasks.base import AbortableTask
 from .backlog import Backlog
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
+#: In a shape, the objects that route, make and publish the message.
+MAKERS = "tenancy_makers"
 _OWN_HEADERS = ("id", "root_id", "argsrepr", "kwargsrepr", "origin")
 
 
@@ -37,18 +39,25 @@ def shape_of(app: Any, options: dict[str, Any]) -> dict[str, Any] | None:
     headers = options.get("headers")
     if (headers and headers.keys() != {TENANT}) or has_listeners() or app.current_worker_task:
         return None
-    return None if app.conf.task_send_sent_event else {**options, "headers": None}
+    amqp = app.amqp
+    makers = amqp.router, amqp.create_task_message, amqp.send_task_message
+    return None if app.conf.task_send_sent_event else {**options, "headers": bool(headers), MAKERS: makers}
+
+
+def _is_from(module: str, function: Callable[..., Any]) -> bool:
+    return getattr(function, "__module__", None) == module and not hasattr(function, "__wrapped__")
 
 
 def is_repeatable(send_task: Callable[..., Any], app: Any, shape: dict[str, Any]) -> bool:
     """Whether Celery's own code sends it, from options and routes that mean the same each time."""
     amqp, varying = app.amqp, ("task_id", "countdown", "eta", "expires", "reply_to", "root_id")
     return (
-        send_task.__module__ == celery.Celery.__module__
-        and not hasattr(send_task, "__wrapped__")
+        _is_from(celery.Celery.__module__, send_task)
+        and _is_from(AMQP.__module__, amqp.create_task_message)
+        and _is_from(f"{__package__}.capture", amqp.send_task_message)
         and (type(amqp), type(amqp.router)) == (AMQP, Router)
         and all(type(route) is MapRoute for route in amqp.router.routes)
-        and all(type(value) in _SCALARS or name in ("task_type", "result_cls") for name, value in shape.items())
+        and all(type(value) in _SCALARS or name in ("task_type", "result_cls", MAKERS) for name, value in shape.items())
         and not any(map(shape.get, varying))
         and not app.conf.task_always_eager
         # Others, such as rpc://, need a producer.
@@ -59,14 +68,10 @@ def is_repeatable(send_task: Callable[..., Any], app: Any, shape: dict[str, Any]
 @dataclass(slots=True)
 class Precedent:
     shape: dict[str, Any]
-    router: Any
     queue: str
     routable: bool
     #: The arguments that Celery gave to ``Producer.publish``.
     publish: dict[str, Any]
-
-    def fits(self, shape: dict[str, Any], app: Any) -> bool:
-        return shape == self.shape and app.amqp.router is self.router
 
     def follow(
         self, backlog: Backlog, task: AbortableTask, tenant: str | None, args: Any, kwargs: Any, options: dict[str, Any]

@@ -46,7 +46,7 @@ def script_failure(name: str, error: BaseException) -> TenancyError | None:
     """The error that a script itself caused, as opposed to the state of its server."""
     if type(error).__name__ != "ResponseError" or _will_pass(error):
         return None
-    if newer := re.search(r"TENANCYFORMAT (.*?)(?: script: \w+, on @.*)?$", str(error)):
+    if newer := re.search(r"TENANCYFORMAT (.*?)(?: script: (?:\w+, )?on @.*)?$", str(error)):
         return FormatError(newer[1])
     if "user_script" in str(error) and not re.search(r"ACL failure|executing the script can't", str(error)):
         return ScriptError(f"The script {name!r} failed: {error}")

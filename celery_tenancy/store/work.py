@@ -93,6 +93,8 @@ class Claimed(NamedTuple):
     claims: list[Claim]
     #: How many of the first claims may wait for a slot.
     short: int
+    #: For their tenants: how much of the pool those may fill.
+    parts: dict[str, float]
     #: Milliseconds until there may be more to do. None if Redis does not know this worker.
     wait: float | None
     #: Redis has this worker down as idle, and will wake it rather than another.
@@ -120,13 +122,13 @@ def claim(
 
 def claimed(call: Call, worker: str, serial: int = 0) -> Claimed:
     summary, *messages = call.reply()
-    rows, short, wait, asleep, *announcements = unpack(summary)
+    rows, short, parts, wait, asleep, *announcements = unpack(summary)
     claims = []
     for index, (job, *granted, notes) in enumerate(rows):
         granted.append(notes.pop("postponed", 0) if notes else 0)
         grant = Grant(worker, job, f"{serial}.{index}", *granted)
         claims.append(Claim(grant, messages[index], **notes) if notes else Claim(grant, messages[index]))
-    return Claimed(claims, short, None if wait is False else wait, asleep, Announcements(*announcements))
+    return Claimed(claims, short, parts or {}, None if wait is False else wait, asleep, Announcements(*announcements))
 
 
 def start(

@@ -36,7 +36,7 @@ class Recent(NamedTuple):
 
     ticket: str
     outcome: outcomes.Outcome | None = None
-    seconds: float = 0
+    seconds: float | None = 0
 
 
 #: For a main process that cannot read this child's reports. Under ``-O fast`` several can be unread.

@@ -68,7 +68,8 @@ class Report(NamedTuple):
     #: What Celery's tracer returned. None if the attempt was interrupted, and so has no result.
     traced: Any
     outcome: Outcome
-    seconds: float
+    #: None if it never started.
+    seconds: float | None
 
 
 def exception_of(info: Any) -> BaseException:

@@ -229,13 +229,13 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
     ) -> Any:
         """Sent by its key again, a retry would reach every queue that the key does, and so run in each."""
         grant, came = _attempt(self).grant, self.request.delivery_info or {}
-        if queue or not (grant and came.get("exchange")) or request not in (None, self.request):
+        is_routed_anew = queue or options.keys() & {"exchange", "routing_key"}
+        if is_routed_anew or not (grant and came.get("exchange")) or request not in (None, self.request):
             return super().signature_from_request(request, args, kwargs, queue, **options)
         signature = super().signature_from_request(request, args, kwargs, grant.queue, **options)
-        if not options.keys() & {"exchange", "routing_key"}:
-            address = [came["exchange"], came["routing_key"]]
-            signature.options["headers"] = {**(signature.options.get("headers") or {}), ADDRESS: address}
-        return signature
+        headers = {**(signature.options.get("headers") or {}), ADDRESS: [came["exchange"], came["routing_key"]]}
+        # These two are given, or the task's route would fill them in.
+        return signature.set(exchange="", routing_key="", headers=headers)
 
     def on_replace(self, sig: Any) -> Any:
         with _handing_over(self, "replaced"):

@@ -21,6 +21,7 @@ from ..store.work import Grant, Settlement
 from ..tasks import abort_channel
 from ..tasks.abort import PREEMPTED, REVOKED
 from ..tasks.attempt import Report, exception_of
+from .occupancy import Queued
 
 logger = logging.getLogger(__name__)
 
@@ -132,8 +133,7 @@ class Ledger:
 class AttemptHandle:
     """An attempt, as the worker's main process sees it. Its ``on_`` methods are the pool's callbacks."""
 
-    #: Less than all, if it waits behind others in a thread pool's queue.
-    part_of_slot = 1.0
+    queued: Queued | None = None
 
     def __init__(
         self, ledger: Ledger, grant: Grant, request: Any, estimate: float, charge: Callable[[Settlement], None]
@@ -153,11 +153,11 @@ class AttemptHandle:
         occupied = time.monotonic() - self._started
         if seconds is None and self.has_started:
             seconds = occupied
+        if self.queued:
+            occupied *= self.queued.part_of_slot
         # Only an attempt with a runtime counts as a run, and a coarse clock may have measured none.
         runtime = None if seconds is None else max(seconds * 1000, 0.001)
-        settlement = self.settlement = Settlement(
-            self.grant.job, self.grant.ticket, outcome, runtime, occupied * self.part_of_slot * 1000
-        )
+        settlement = self.settlement = Settlement(self.grant.job, self.grant.ticket, outcome, runtime, occupied * 1000)
         return settlement
 
     def end(self, outcome: Outcome, seconds: float | None = None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,11 +21,12 @@ from ..sending.backlog import lane_of, rank_of
 from ..store import bodies, work
 from ..store.connection import Call, Store
 from ..store.messages import Envelope
-from ..store.work import Claim, Registration, Settlement
+from ..store.work import Claim, Claimed, Registration, Settlement
 from .attempts import AttemptHandle, Ledger, Page
 from .dispatcher import Dispatcher
 from .housekeeper import Housekeeper
 from .launcher import Launcher
+from .occupancy import LATEST_SECONDS, Early, Queued
 from .routine import RETRY_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -89,13 +91,10 @@ class RedisSource:
             self._dispatcher.pending.send(call, free, partial(self._take, call, free, ahead, page))
 
     def _take(self, call: Call, free: int, ahead: int, page: Page) -> None:
-        claims, short = self._receive(call, free + ahead, page)
+        claims, short, parts = self._receive(call, free + ahead, page)[:3]
         self._has_more = ahead > 0 and len(claims) >= free + ahead
-        start, settle, unstarted = self._start, self._ledger.settle, Unstarted()
-        self._ahead.add(
-            (partial(start, claim, self._note_short_end), partial(settle, claim.grant, unstarted))
-            for claim in claims[:short]
-        )
+        if short:
+            self._keep_ahead(claims[:short], parts)
         if ahead and len(claims) > short:
             self._ahead.pause()
         self._dispatcher.grant_ahead(free - len(claims[short:]))
@@ -105,6 +104,26 @@ class RedisSource:
             else:
                 self._dispatcher.granted.append(partial(self._start, claim, self._note_end))
 
+    def _keep_ahead(self, claims: list[Claim], parts: dict[str, float]) -> None:
+        late_at, capacity = time.monotonic() + LATEST_SECONDS, self._dispatcher.occupancy.capacity
+        turns: defaultdict[str, list[Early]] = defaultdict(list)
+        for claim in claims:
+            tenant = claim.grant.tenant
+            # The reply to a resend has no parts.
+            width = math.ceil(capacity * parts.get(tenant, 1 / capacity))
+            start, give_back = partial(self._start, claim, self._note_short_end), partial(self._give_back, claim)
+            turns[tenant].append(Early(tenant, width, late_at, start, give_back))
+        self._ahead.add(turns.values())
+
+    def _give_back(self, claim: Claim) -> None:
+        self._ledger.settle(claim.grant, Unstarted())
+        self._note_unstarted()
+
+    def _note_unstarted(self) -> None:
+        self._ahead.pause()
+        # Some of the running ones may have turned out long. A renewal has those start to pay.
+        self._register()
+
     def _ask(self, free: int, ahead: int, page: Page) -> Call:
         self._woken, self._claim_at = False, 0
         serial, settlements = self._ledger.claim_serial, [settlement for settlement, _ in page]
@@ -112,15 +131,16 @@ class RedisSource:
             self._store, worker=self._worker, serial=serial, slots=free, ahead=ahead, settlements=settlements
         )
 
-    def _receive(self, call: Call, wanted: int, page: Page) -> tuple[list[Claim], int]:
+    def _receive(self, call: Call, wanted: int, page: Page) -> Claimed:
         ledger = self._ledger
         try:
             with ledger.settling(page):
-                claims, short, wait, self._asleep, heard = work.claimed(call, self._worker.id, ledger.claim_serial)
+                claimed = work.claimed(call, self._worker.id, ledger.claim_serial)
         except OperationalError:
             self._not_before = time.monotonic() + RETRY_SECONDS
             raise
-        for claim in claims:
+        wait, self._asleep, heard = claimed[3:]
+        for claim in claimed.claims:
             ledger.held[claim.grant.ticket] = None
         ledger.claim_serial += wanted > 0
         self._behind = wait == 0
@@ -131,9 +151,9 @@ class RedisSource:
             self._claim_at = time.monotonic() + wait / 1000
         if any(heard):
             self._housekeeper.announce(heard)
-        return claims, short
+        return claimed
 
-    def _start(self, claim: Claim, on_end: Callable[[Settlement], None]) -> None:
+    def _start(self, claim: Claim, on_end: Callable[[Settlement], None], queued: Queued | None = None) -> None:
         grant, message = claim.grant, None
         try:
             packed = bodies.read(self._store, claim.body) if claim.body else claim.message
@@ -157,11 +177,16 @@ class RedisSource:
         if claim.alone:
             self._dispatcher.occupancy.isolate(request)
         attempt = AttemptHandle(self._ledger, grant, request, self._estimate, on_end)
+        attempt.queued = queued
         if claim.preemptible:
             self.on_preemptible()
         self._launcher.launch(attempt)
 
     def _note_short_end(self, settlement: Settlement) -> None:
+        if type(settlement.outcome) is Unstarted:
+            self._ledger.is_urgent = True
+            self._note_unstarted()
+            return
         self._estimate += ((settlement.runtime or 0) - self._estimate) / 8
         self._ahead.ends.append(time.monotonic())
         if type(settlement.outcome) is not Completed:

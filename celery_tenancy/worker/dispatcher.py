@@ -107,6 +107,9 @@ class Dispatcher:
         self._calls: deque[Callable[[], object]] = deque()
         self._odd_slot = 0
         self.ahead = Ahead()
+        self._starting: list[str] = []
+        #: Whether tasks may wait in a thread pool's queue.
+        self.may_queue: Callable[[], bool] = lambda: False
         self._flusher_watches = False
         self.pump = Routine("The tenancy dispatcher", self._pump)
         self.pending = PendingCall(consumer.hub, self.pump.run_on_hub, waits=self.runs_inline)
@@ -127,6 +130,11 @@ class Dispatcher:
         if ready == 0 and self.children.can_grow():
             ready = 1
         return max(min(vacant, ready - self.pending.slots - len(self.granted)), 0)
+
+    @property
+    def _tenants(self) -> list[str | None]:
+        """The tenant of each task that has a slot."""
+        return [*self.occupancy.busy.copy().values(), *self._starting]
 
     @property
     def _is_gathering(self) -> bool:
@@ -173,9 +181,15 @@ class Dispatcher:
         if self.children and self.children.most_tasks and self.active and request in self.occupancy.busy:
             self.children.count_task(request.worker_pid)
         self.occupancy.vacate(request)
-        if self.children and self.ahead.claims and not self._ordinary and self._free and (start := self.ahead.take()):
+        if (
+            self.children
+            and self.ahead.claims
+            and not self._ordinary
+            and self._free
+            and (early := self.ahead.take(self._tenants))
+        ):
             # A child's report comes on the loop, so its next task need not wait for a round.
-            start()
+            early.start()
             if not self.pending and any(source.due_at(0) <= time.monotonic() for source in self.sources):
                 self.pump.poke()
         else:
@@ -219,21 +233,28 @@ class Dispatcher:
                 self._fill()
         finally:
             self._start_granted()
-        while self.runs_inline and self.active and not (self._ordinary or self._calls) and (start := self.ahead.take()):
-            start()
+        while (
+            self.runs_inline and self.active and not (self._ordinary or self._calls) and (early := self.ahead.take([]))
+        ):
+            early.start()
         return max(self._due_at() - time.monotonic(), 0)
 
     def grant_ahead(self, most: int) -> None:
         if self.runs_inline and self.ahead.claims and not self._flusher_watches:
             self._flusher_watches = True
             self.flusher.poke()
-        if most > 0 and self.occupancy.has_threads:
-            self.ahead.begin_queue(most)
-            if time.monotonic() < self.occupancy.gather_until:
-                # The pool gets all that are tiny, since waking the loop for each few costs a third as much as they do.
-                most = len(self.ahead.claims)
-        while most > 0 and (start := self.ahead.take()):
-            self.granted.append(start)
+        if most <= 0:
+            return
+        # With a slot free, a thread pool's queue is empty.
+        self.ahead.queued.clear()
+        running = self._tenants
+        if self.may_queue() and self.occupancy.has_threads and time.monotonic() < self.occupancy.gather_until:
+            # Waking the loop for each few tiny tasks would cost a third as much as they do.
+            self.granted += self.ahead.take_all(running, most)
+        while most > 0 and (early := self.ahead.take(running)):
+            self.granted.append(early.start)
+            running.append(early.tenant)
+            self._starting.append(early.tenant)
             most -= 1
 
     def _fill(self) -> None:
@@ -261,7 +282,7 @@ class Dispatcher:
         if self._calls:
             return 0
         free = self._free
-        ready_at = 0 if free and self.ahead.claims else self.ahead.late_at
+        ready_at = 0 if free and self.ahead.claims and self.ahead.first(self._tenants) else self.ahead.late_at
         if self.pending:
             return min(self.pending.due_at, ready_at)
         due_at = min(ready_at, *(source.due_at(free) for source in self.sources))
@@ -275,6 +296,7 @@ class Dispatcher:
             self._odd_slot = 0
         while self.granted:
             self.granted.popleft()()
+        self._starting.clear()
 
     def _start_ordinary(self, most: int) -> None:
         for _ in range(0 if self.occupancy.has_suspect else min(most, len(self._ordinary))):

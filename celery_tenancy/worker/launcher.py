@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from queue import Empty
 from typing import Any
 
 from billiard.compat import mem_rss
@@ -29,6 +31,7 @@ from ..tasks.events import TenantEvents
 from ..tasks.outages import NoRoom, make_insistent
 from .attempts import AttemptHandle, LastReport
 from .dispatcher import Dispatcher
+from .occupancy import Queued
 
 # Celery's own logger for this line, so that filters on it go on working.
 received_logger = logging.getLogger("celery.worker.strategy")
@@ -68,6 +71,20 @@ def _note_termination(request: Any, terminated: bool, signum: Any) -> None:
         request.tenancy_attempt.termination = Cancelled(terminated, signum and int(signum))
 
 
+def _run_queued(attempt: AttemptHandle, queued: Queued, args: tuple[Any, ...]) -> Report:
+    """What a thread does with a task that has waited in its pool's queue."""
+    try:
+        # With no time left, this raises ValueError.
+        queued.seats.get(timeout=queued.late_at - time.monotonic())
+    except (Empty, ValueError):
+        return Report(None, Unstarted(), None)
+    try:
+        attempt.on_accepted(os.getpid(), time.monotonic())
+        return run(*args)
+    finally:
+        queued.seats.put(None)
+
+
 def _withdraw(attempt: AttemptHandle, job: Any) -> None:
     if private.cancel_unstarted(job):
         attempt.stop(Unstarted())
@@ -83,6 +100,7 @@ class Launcher:
             most_memory = consumer.pool.options["max_memory_per_child"] if dispatcher.children else None
             self._entry = partial(run_in_child, most_memory)
         self._overheard: tuple[set[str], float] = set(), 0
+        dispatcher.may_queue = self.announces_nothing
         self.tasks = own_tasks(consumer.app)
         self._request_classes = {
             name: private.on_revoked_announcement(symbol_by_name(task.Request), _note_termination)
@@ -153,11 +171,16 @@ class Launcher:
             callback(request)
         hard_limit, soft_limit = request.time_limits
         occupancy = self._dispatcher.occupancy
-        occupancy.occupy(request, attempt.estimate)
+        occupancy.occupy(request, attempt.grant.tenant, attempt.estimate)
         call = (task.name, request.id, request.request_dict, request.body, None, None)
+        args = (task if task.track_started else None, tracer, tuple(attempt.grant), *call)
+        if attempt.queued:
+            job = consumer.pool.apply_async(_run_queued, (attempt, attempt.queued, args), callback=attempt.on_report)
+            self._dispatcher.ahead.queued.append(partial(_withdraw, attempt, job))
+            return True
         job = consumer.pool.apply_async(
             self._entry,
-            args=(task if task.track_started else None, tracer, tuple(attempt.grant), *call),
+            args=args,
             accept_callback=attempt.on_accepted,
             timeout_callback=attempt.on_timeout,
             callback=attempt.on_report,
@@ -171,9 +194,13 @@ class Launcher:
             prefork.write_now(consumer.pool, consumer.hub, job)
             if children.autoscaler:
                 children.keep_up(len(occupancy.busy))
-        elif job is not None and occupancy.has_threads and len(occupancy.busy) > occupancy.capacity:
-            attempt.part_of_slot = self._dispatcher.ahead.note_queued(partial(_withdraw, attempt, job))
         return job is not None
+
+    def announces_nothing(self) -> bool:
+        """Otherwise a task that went back from a thread pool's queue would be heard of twice."""
+        events = self._consumer.event_dispatcher
+        sends_events = events and events.enabled and (not events.groups or "task" in events.groups)
+        return not (sends_events or signals.task_received.receivers or received_logger.isEnabledFor(logging.INFO))
 
     def _announce(self, request: Any) -> None:
         if received_logger.isEnabledFor(logging.INFO):

@@ -8,7 +8,10 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from itertools import chain, zip_longest
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from celery.concurrency.thread import TaskPool as ThreadPool
 
@@ -24,7 +27,28 @@ LATEST_SECONDS = 0.05
 PACE_SECONDS = 0.015
 MOST = 64
 
-Action = Callable[[], None]
+
+class Early(NamedTuple):
+    """A task that was claimed ahead."""
+
+    tenant: str
+    #: How many slots its tenant may have. Any of its tasks may turn out long, and keep its slot.
+    width: int
+    #: By the monotonic clock.
+    late_at: float
+    #: It may take a ``Queued``.
+    start: Callable[..., None]
+    give_back: Callable[[], None]
+
+
+class Queued(NamedTuple):
+    """The terms on which a task that was claimed ahead waits in a thread pool's own queue."""
+
+    #: It has an item for each slot that the tenant may still take.
+    seats: SimpleQueue[None]
+    late_at: float
+    #: It shares the free slots with the others that wait there.
+    part_of_slot: float
 
 
 class Occupancy:
@@ -33,8 +57,8 @@ class Occupancy:
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self.has_threads = isinstance(consumer.pool, ThreadPool)
-        #: The requests that have a slot.
-        self.busy: set[Any] = set()
+        #: The requests that have a slot, and the tenants of those that are ours.
+        self.busy: dict[Any, str | None] = {}
         self._tiny: set[Any] = set()
         #: Until then, by the monotonic clock, tasks count as tiny.
         self.gather_until = 0.0
@@ -46,8 +70,8 @@ class Occupancy:
         autoscaler = getattr(self._consumer.controller, "autoscaler", None)
         return int(autoscaler.max_concurrency) if autoscaler else private.pool_size(self._consumer.pool)
 
-    def occupy(self, request: Any, estimate: float = TINY) -> None:
-        self.busy.add(request)
+    def occupy(self, request: Any, tenant: str | None = None, estimate: float = TINY) -> None:
+        self.busy[request] = tenant
         if estimate < TINY:
             now = time.monotonic()
             if now >= self.gather_until:
@@ -66,7 +90,7 @@ class Occupancy:
 
     def vacate(self, request: Any) -> None:
         self._tiny.discard(request)
-        self.busy.discard(request)
+        self.busy.pop(request, None)
 
     def portion(self, free: int) -> int:
         """How many of the free slots one claim from the Redis backlog should fill."""
@@ -94,15 +118,14 @@ class Ahead:
     is_enabled = True
 
     def __init__(self) -> None:
-        #: For each: when it is late, what starts it, and what gives it back.
-        self.claims: deque[tuple[float, Action, Action]] = deque()
+        self.claims: deque[Early] = deque()
         #: When the latest tasks ended, by the monotonic clock.
         self.ends: deque[float] = deque(maxlen=MOST)
         self._not_before = 0.0
         self._half = 0
-        #: What gives back each of those in a thread pool's own queue, and how many slots they share.
-        self._queued: deque[Action] = deque()
-        self._queued_late_at, self._slots = math.inf, 0
+        #: What gives back each of those in a thread pool's own queue.
+        self.queued: deque[Callable[[], None]] = deque()
+        self._queued_late_at = math.inf
 
     @property
     def room(self) -> int:
@@ -122,46 +145,56 @@ class Ahead:
     @property
     def late_at(self) -> float:
         try:
-            return self._queued_late_at if self._queued else self.claims[0][0]
+            return self._queued_late_at if self.queued else self.claims[0].late_at
         except IndexError:
             return math.inf
 
-    def add(self, claims: Iterable[tuple[Action, Action]]) -> None:
-        late_at = time.monotonic() + LATEST_SECONDS
-        self.claims.extend([(late_at, start, give_back) for start, give_back in claims])
+    def add(self, turns: Iterable[list[Early]]) -> None:
+        """The tenants take turns, so that each has something to start within its width."""
+        self.claims.extend(filter(None, chain.from_iterable(zip_longest(*turns))))
         self._half = len(self.claims) // 2
 
     def pause(self) -> None:
         """Other work has come, which needs real slots and must not wait for them."""
         self._not_before = time.monotonic() + LATEST_SECONDS
 
-    def take(self) -> Action | None:
-        """What starts the next one, unless that is late."""
-        try:
-            late_at, start, give_back = self.claims.popleft()
-        except IndexError:
-            return None
-        if time.monotonic() < late_at:
-            return start
-        give_back()
-        self.give_back()
+    def first(self, running: list[str | None]) -> Early | None:
+        """The next that may start beside the tasks of these tenants."""
+        full = set()
+        for early in self.claims.copy():
+            if early.tenant not in full:
+                if running.count(early.tenant) < early.width:
+                    return early
+                full.add(early.tenant)
         return None
 
-    def begin_queue(self, slots: int) -> None:
-        """A thread pool has this many free slots, and so nothing in its queue."""
-        self._queued.clear()
-        self._queued_late_at, self._slots = self.late_at, slots
+    def take(self, running: list[str | None]) -> Early | None:
+        if time.monotonic() >= self.late_at:
+            self.give_back()
+        elif early := self.first(running):
+            with contextlib.suppress(ValueError):
+                self.claims.remove(early)
+                return early
+        return None
 
-    def note_queued(self, give_back: Action) -> float:
-        """Returns the part of a slot that this task has until it ends."""
-        self._queued.append(give_back)
-        return self._slots / (self._slots + len(self._queued))
+    def take_all(self, running: list[str | None], free: int) -> list[Callable[[], None]]:
+        """What puts each of them in a thread pool's queue."""
+        self._queued_late_at, part_of_slot = self.late_at, min(free / (len(self.claims) or 1), 1)
+        terms: dict[str, Queued] = {}
+        starts: list[Callable[[], None]] = []
+        with contextlib.suppress(IndexError):
+            while early := self.claims.popleft():
+                if early.tenant not in terms:
+                    terms[early.tenant] = Queued(SimpleQueue(), self._queued_late_at, part_of_slot)
+                    for _ in range(early.width - running.count(early.tenant)):
+                        terms[early.tenant].seats.put(None)
+                starts.append(partial(early.start, terms[early.tenant]))
+        return starts
 
     def give_back(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._queued.pop()()
+                self.queued.pop()()
         with contextlib.suppress(IndexError):
             while True:
-                self.claims.popleft()[2]()
-                self.pause()
+                self.claims.popleft().give_back()

@@ -4,6 +4,8 @@ local store = require('lib.store')
 
 -- In milliseconds. `worker/occupancy.py` has LATEST too.
 local SHORT, LATEST, MINUTE = 5, 50, 60000
+-- With less, changing between tenants would cost more than their tasks.
+local LEAST_PART = 1 / 4
 local ahead = { LATEST = LATEST }
 
 -- A lane that a gate has held lately needs all that the gate allows.
@@ -19,6 +21,21 @@ function ahead.suits_job(job)
   local extra = job.extra
   return job.deliveries > 1
     and not (extra.costs or extra.expires or extra.body or extra.deaths or (extra.key and extra.key.merges))
+end
+
+-- How much of the worker's pool the flow's jobs may fill. Any of them may turn out long, and keep its slot.
+function ahead.part_of_pool(group, queue, flow)
+  local part = flow.weight / queue.weight
+  if group then part = part * queue.shares[group.id].weight / group.weight end
+  return math.min(math.max(part, LEAST_PART), 1)
+end
+
+-- `count` of the lane's jobs, which were claimed at `at`, have come back unstarted.
+function ahead.refund(lane, job, count, at)
+  for _, gate in ipairs((require('lib.gates').of(lane, job))) do
+    gate.delay = LATEST
+    if gate.rate and gate.rate.algorithm == 'sliding' then require('lib.corrections')(gate, -count * gate.cost, at) end
+  end
 end
 
 local function has_spare_rate(gate)

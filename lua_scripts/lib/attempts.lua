@@ -94,6 +94,9 @@ local function vacate(worker, lane, tally)
   for _, ahead in pairs(tally.ahead or NONE) do
     attempts.catch_up(lane, ahead)
   end
+  for at, claim in pairs(tally.unstarted or NONE) do
+    require('lib.ahead').refund(lane, claim.job, claim.count, at)
+  end
   fair.stop(queue, flow, count, runtime)
   for group, in_group in pairs(tally.groups or NONE) do
     local share = queue.shares[group]
@@ -105,6 +108,12 @@ local function vacate(worker, lane, tally)
   if tally.completed > 0 then tenants.count_event(lane, 'outcome', 'completed', tally.completed) end
   if tenant.held > 0 then states.revisit('tenant:' .. lane.tenant) end
   if queue.limits then states.revisit('queue:' .. lane.queue) end
+end
+
+local function tally_unstarted(tally, job)
+  tally.unstarted = tally.unstarted or {}
+  local claim = tally.unstarted[job.started] or { job = job, count = 0 }
+  tally.unstarted[job.started], claim.count = claim, claim.count + 1
 end
 
 local function tally_ahead(tally, job, occupied)
@@ -147,6 +156,10 @@ function attempts.settle(worker, settlements, crowd)
         tally.groups[job.group] = (tally.groups[job.group] or 0) + 1
       end
       if job.ahead then tally_ahead(tally, job, occupied) end
+      if name == 'Unstarted' then
+        tally_unstarted(tally, job)
+        if lane.cleared_at and lane.cleared_at >= job.started then settlements[index][3] = 'Cancelled' end
+      end
       if not is_plain then release(worker, number, job, lane, tally, runtime) end
       job.worker, job.ticket, job.started, job.group, job.ahead = nil, nil, nil, nil, nil
       if name == 'Completed' and not job.extra.retry_job then

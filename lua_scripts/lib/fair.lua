@@ -13,6 +13,8 @@ local fair = {}
 
 -- In milliseconds: the least that a start or a fruitless try costs, and an error that is not worth another look.
 local LEAST, TOLERANCE = 0.05, 2
+-- Any task may turn out long, so even a tiny one counts as this many milliseconds while it is under way.
+local LEAST_ADVANCE = 5
 -- The least difference between clocks that their scores show.
 local TICK = 0.002
 local MOST_LOOKS, STALE = 4, 100
@@ -38,7 +40,7 @@ end
 local function score(line, account)
   if account.aside then return ASIDE end
   if not line.by_time then return string.format('%d', account.band * BAND + account.turn) end
-  local advance = paying(account) * (account.estimate or line.estimate) / account.weight
+  local advance = paying(account) * max(account.estimate or line.estimate, LEAST_ADVANCE) / account.weight
   return string.format('%d', math.min((account.clock + advance) * 1000, 8e18))
 end
 

@@ -5,6 +5,7 @@
 -- lane.kind    'broker' if the broker has its messages; 'alone' for suspects of a worker's death
 -- lane.head    its first waiting job, whose place is `place`
 -- lane.listed  the place under which it is indexed
+-- lane.cleared_at  when it was last cleared while workers had some of its jobs ahead
 -- lane.gate    where it is parked, and `woken_at` when it last left a gate;
 --              `rank` and `turn` belong to `lib.lines` and `lib.turns`
 local records, store, tenants = require('lib.records'), require('lib.store'), require('lib.tenants')
@@ -19,7 +20,7 @@ lanes.DIGEST = 16
 
 local function decode(packed, id)
   local waiting, _, queue, tenant, task, priority, held, scheduled, blocked, running, head, place, listed, catalogued,
-    due, gate, rank, turn, woken_at, shape, groups, kind =
+    due, gate, rank, turn, woken_at, shape, groups, kind, cleared_at =
     cmsgpack.unpack(packed)
   return {
     id = id,
@@ -44,6 +45,7 @@ local function decode(packed, id)
     shape = shape,
     groups = groups,
     kind = kind,
+    cleared_at = cleared_at,
   }
 end
 
@@ -71,7 +73,8 @@ local function encode(lane)
     lane.woken_at,
     lane.shape,
     lane.groups,
-    lane.kind
+    lane.kind,
+    lane.cleared_at
   )
 end
 

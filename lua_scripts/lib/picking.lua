@@ -12,6 +12,7 @@ local MOST_STEPS, MOST_BYTES, MOST_TRIES, VISITS_A_PICK = 60, 262144, 16, 8
 local FIRST_RECHECK, LONGEST_RECHECK = 5000, 300000
 -- In milliseconds of tiny tasks.
 local TURN, TURN_AHEAD = 2, 8
+local MOST_AHEAD = 64
 
 local picking = {}
 
@@ -56,12 +57,13 @@ local function hand_out(claim, lane, first, count, gates, tier, task)
 end
 
 -- Among many tenants, changing from one to the next costs more than a tiny task takes. So a turn is as many tasks
--- as fit in TURN, while that stays a small part of one round of the tenants.
-local function turn_length(claim, queue, flow, lane)
+-- as fit in TURN, while that stays a small part of one round of the tenants, and of the pool. Jobs that are claimed
+-- ahead do not start at once, and their turn goes by the `part` of the pool that they may have.
+local function turn_length(claim, queue, flow, lane, part)
   if not (queue.by_time and flow.only) or lane.kind or lane.turn or store.upgrading then return 1 end
-  local turn, most = TURN, math.min(queue.size / 8, claim.free)
-  if claim.ahead > 0 then
-    turn, most = TURN_AHEAD, claim.free + claim.ahead
+  local turn, most = TURN, math.min(queue.size / 8, claim.free, (claim.worker.running + claim.free) / 4)
+  if part then
+    turn, most = TURN_AHEAD, math.min(claim.free + claim.ahead, MOST_AHEAD * part)
   end
   local length = math.min(turn / (flow.estimate or queue.estimate), most, lane.waiting)
   return length < 2 and 1 or math.floor(length)
@@ -95,12 +97,14 @@ local function try_ahead(claim, queue, flow, lane)
   local ahead = require('lib.ahead')
   if not ahead.suits_lane(queue, flow, lane) then return end
   if not policies.agrees(claim.worker.policy, queue, lane.task) then return end
-  local first, count = read_first(lane, turn_length(claim, queue, flow, lane), ahead.suits_job)
+  local part = ahead.part_of_pool(claim.group, queue, flow)
+  local first, count = read_first(lane, turn_length(claim, queue, flow, lane, part), ahead.suits_job)
   if count == 0 or lane.shape ~= policies.in_force(queue, lane.task).shape then return end
   local gates, terms, has_line, task = gates_of(lane, jobs.find(lane.head))
   count = (has_line or task.preemptible) and 0 or ahead.admit(gates, count)
   if count == 0 then return end
   reweigh(queue, flow, terms)
+  claim.parts[lane.tenant] = part
   hand_out(claim, lane, first, count, gates, terms.name, task)
   claim.free, claim.ahead = math.max(claim.free - count, 0), claim.ahead - math.max(count - claim.free, 0)
   return true

@@ -35,11 +35,20 @@ local function evict(number, job, lane)
   return 1
 end
 
+-- Workers give back what they have claimed ahead and not started, and that is then cancelled.
+local function clear_ahead(lane)
+  if lane.running > 0 and require('lib.tenants').of(lane).ahead then
+    lanes.open(lane.id).cleared_at = store.now
+    require('lib.terms').announce_change()
+  end
+end
+
 while emptied < #ids and budget > 0 do
   local lane, before, page = lanes.find(ids[emptied + 1]), taken, {}
   if covers(scope, lane) and how == 'count' then
     taken = taken + lane.waiting + lane.scheduled + lane.blocked
   elseif covers(scope, lane) then
+    if how == 'cancel' then clear_ahead(lane) end
     page = redis.call('ZRANGE', lanes.key(lane), '0', budget - 1)
   end
   -- From the back, so that the lane's first job changes only once.

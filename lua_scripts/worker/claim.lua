@@ -3,10 +3,11 @@
 -- A resend gets the same attempts back, and charges nothing twice.
 --
 -- request: { worker, serial, free slots, how many more it would take ahead, settlements }
--- Returns { rows, short, wait, is asleep, holds, pauses, has endings }, then each row's message.
+-- Returns { rows, short, parts, wait, is asleep, holds, pauses, has endings }, then each row's message.
 --   rows  { job, queue, tenant, tier, admitted at, wait for a worker, wait for a limit, notes }
 --         A row's ticket is "<serial>.<its index>"
 --   short how many of the first rows may wait for a slot; see `lib.ahead`
+--   parts for their tenants, how much of the pool those may fill
 --   wait  milliseconds until there may be more to do; false if the worker is not registered
 local records = require('lib.records')
 
@@ -19,7 +20,7 @@ local queues, attempts, picking = require('lib.queues'), require('lib.attempts')
 local TIMERS_A_CALL = 24
 
 local worker = workers.open(worker_id)
-if not worker then return { cmsgpack.pack({ {}, 0, free == 0 and store.NEVER, false, {}, {}, false }) } end
+if not worker then return { cmsgpack.pack({ {}, 0, {}, free == 0 and store.NEVER, false, {}, {}, false }) } end
 
 local claim = {
   worker = worker,
@@ -28,6 +29,7 @@ local claim = {
   free = free,
   ahead = ahead,
   short = 0,
+  parts = {},
   rows = {},
   messages = { false },
   bytes = 0,
@@ -85,6 +87,6 @@ if least_wait then
 elseif wait == 'full' then
   wait = store.next_timer <= store.now and 0 or store.NEVER
 end
-claim.messages[1] =
-  cmsgpack.pack({ claim.rows, claim.short, wait, least_wait ~= nil, attempts.holds, attempts.pauses, has_endings })
+local is_asleep, holds, pauses = least_wait ~= nil, attempts.holds, attempts.pauses
+claim.messages[1] = cmsgpack.pack({ claim.rows, claim.short, claim.parts, wait, is_asleep, holds, pauses, has_endings })
 return claim.messages

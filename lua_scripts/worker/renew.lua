@@ -20,7 +20,7 @@ local APPLYING = 60000
 -- While every worker is busy, timers are seen to at least this often.
 local TIMER_LAG = 250
 -- A job that was claimed ahead, and still runs after this long, starts to pay as it goes.
-local NOT_SHORT = 500
+local NOT_SHORT = 40
 
 local function held_by(id)
   local flat, held = call('HGETALL', workers.held_key(id)), {}

@@ -125,3 +125,24 @@ def test_it_is_checked_and_guarded(make_fleet):
     with pytest.raises(TypeError, match="must be a list or tuple"):
         fleet.app.send_task("work", "text")
     assert fleet.tenancy.tenant("acme").waiting == 3
+
+
+def test_hooks_on_the_apps_amqp_see_every_send(make_fleet, monkeypatch):
+    fleet, seen = make_fleet(), []
+    amqp = fleet.app.amqp
+    for name in ("create_task_message", "send_task_message"):
+        fleet.work.delay()
+        with monkeypatch.context() as patch:
+            original = getattr(amqp, name)
+            patch.setattr(amqp, name, lambda *args, call=original, **more: seen.append(more) or call(*args, **more))
+            for _ in range(3):
+                fleet.work.delay()
+    assert sum("ignore_result" in more or "queue" in more for more in seen) == 6
+
+
+def test_a_routes_headers_do_not_depend_on_the_send_before(make_fleet):
+    fleet = make_fleet(task_routes={"describe": {"queue": "celery", "headers": {"team": "x"}}})
+    fleet.describe.apply_async(tenant="acme")
+    result = fleet.describe.delay()
+    fleet.worker()
+    assert result.get(PATIENCE)["headers"] == {"team": "x"}

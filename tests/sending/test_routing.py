@@ -178,3 +178,31 @@ def test_the_manuals_autoscaling_query_counts_a_tiers_own_queue(make_fleet):
         s.value for name, queue in terms for s in samples if s.name == name and queue in (None, s.labels["queue"])
     ]
     assert sum(counted) == 100
+
+
+def add_retrying(project):
+    jobs = Exchange("jobs", "direct")
+    project.app.conf.task_queues = [Queue("celery"), Queue("fast", jobs, "fast"), Queue("slow", jobs, "slow")]
+
+    def body(self, again):
+        came = self.request.delivery_info
+        project.note("ran", task=self.name, address=[came["exchange"], came["routing_key"]])
+        if not self.request.retries:
+            raise self.retry(countdown=0, **again)
+
+    project.task(name="ours", base=TenantTask, bind=True)(body)
+    project.task(name="celerys", bind=True)(body)
+
+
+@pytest.mark.parametrize(
+    ("again", "route"),
+    [({"routing_key": "slow"}, None), ({"queue": "slow"}, None), ({}, {"exchange": "jobs", "routing_key": "slow"})],
+)
+def test_a_retry_through_an_exchange_goes_where_celerys_does(make_fleet, again, route):
+    fleet = make_fleet(extend=f"{__name__}:add_retrying", task_routes=route and {"*": route})
+    fleet.worker()
+    for task in (fleet.ours, fleet.celerys):
+        task.apply_async([again], exchange="jobs", routing_key="fast")
+    fleet.wait("ran", 4)
+    ours, celerys = ([event.address for event in fleet.history("ran", task=name)] for name in ("ours", "celerys"))
+    assert ours == celerys

@@ -1,6 +1,5 @@
 """Short tasks are claimed before there are slots for them. Nothing but the speed may show it."""
 
-import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -10,7 +9,6 @@ from celery import group
 import celery_tenancy as ct
 from celery_tenancy.model.outcomes import Postponed
 from tests.harness.history import most_in_window
-from tests.harness.processes import until
 from tests.harness.simulation import ScriptWorker, skip_ahead, stop_clock
 
 SHORT = 0.001
@@ -177,20 +175,39 @@ def test_a_late_start_does_not_break_a_rate(make):
     assert most_in_window(starts, 1) == 400
 
 
-def add_flood(project):
-    @project.task(name="flood", base=ct.TenantTask, ignore_result=True)
-    def flood(label=None, gate=None):
-        if gate:
-            project.note("stuck")
-            while not project.is_open(gate):
-                time.sleep(0.005)
+def test_those_that_go_back_get_their_charge_back(make):
+    fleet = make()
+    send(fleet.rated, 500)
+    worker = eager_worker(fleet)
+    in_full_swing(fleet, worker)
+    assert running(fleet) > 10
+    skip_ahead(worker.store, 0.06)
+    worker.claim(0)
+    assert len(ScriptWorker(fleet.app).claim(500)) == 400 - 62
 
 
-def test_a_long_task_in_a_flood_holds_up_no_other(make_fleet, pool):
-    fleet = make_fleet(extend=f"{__name__}:add_flood", tenancy_lease=3000)
-    group(fleet.flood.s(number, "gate" if number == 500 else None) for number in range(800)).delay()
-    fleet.worker(pool=pool, size=1, level="WARNING")
-    fleet.wait("stuck")
-    until(lambda: [(each.running, each.waiting) for each in fleet.tenancy.queues()] == [(1, 299)], "the others' return")
-    fleet.open("gate")
-    fleet.assert_tidy()
+def test_a_clear_reaches_them(make):
+    fleet = make()
+    send(fleet.short, 200)
+    worker = eager_worker(fleet)
+    in_full_swing(fleet, worker)
+    fleet.tenancy.clear("free-1")
+    worker.claim(0)
+    assert (fleet.tenancy.tenant("free-1").waiting, running(fleet)) == (0, 2)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+@pytest.mark.parametrize("tiny_first", [0, 8])
+def test_long_tasks_that_pass_for_short_do_not_take_the_pool(make, is_enabled, tiny_first):
+    fleet = make()
+    send(fleet.short, 3000, "enterprise-1")
+    worker = eager_worker(fleet) if is_enabled else ScriptWorker(fleet.app)
+    short, long = in_full_swing(fleet, worker, slots=8), []
+    send(fleet.short, tiny_first)
+    group(fleet.short.s("long") for _ in range(20)).apply_async(tenant="free-1")
+    for _ in range(200):
+        skip_ahead(worker.store, SHORT)
+        claims = worker.claim(8 - len(long), [worker.settlement(claim, seconds=SHORT / 5) for claim in short])
+        long += [claim for claim in claims if claim.label == "long"]
+        short = [claim for claim in claims if claim.label != "long"]
+    assert 1 <= len(long) <= 2

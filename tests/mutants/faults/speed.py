@@ -3,6 +3,7 @@
 from tests.mutants.mutant import Mutant
 
 HARMED = "test_a_task_that_could_be_harmed_waits_in_redis"
+POOL = "test_long_tasks_that_pass_for_short_do_not_take_the_pool"
 GO_BACK = "test_those_that_cannot_start_go_back_as_they_were"
 
 MUTANTS = [
@@ -40,6 +41,26 @@ MUTANTS = [
         "test_a_long_task_in_a_flood_holds_up_no_other[threads]",
         stalls=True,
     ),
+    Mutant("ahead: one tenant may fill the pool", {"running.count(early.tenant) < early.width": "True"}, POOL),
+    Mutant("ahead: a tiny task counts for nothing in advance", {"LEAST_ADVANCE = 5": "LEAST_ADVANCE = 0"}, POOL),
+    Mutant(
+        "ahead: one tenant may fill a thread pool from its queue",
+        {"range(early.width - running.count(early.tenant))": "range(1000)"},
+        "test_a_newcomers_long_tasks_leave_a_flood_some_slots[threads]",
+        stalls=True,
+    ),
+    Mutant(
+        "ahead: a clear misses them", {"if how == 'cancel' then clear_ahead(lane) end": ""}, "test_a_clear_reaches_them"
+    ),
+    Mutant(
+        "ahead: a charge is kept", {"-count * gate.cost, at": "0, at"}, "test_those_that_go_back_get_their_charge_back"
+    ),
+    Mutant("ahead: a pause misses them", {'"changed": self._on_change': '"changed": list'}, GO_BACK),
+    Mutant(
+        "ahead: a task is received twice",
+        {"self.may_queue() and": ""},
+        "test_a_task_that_went_back_is_received_once",
+    ),
     Mutant(
         "ahead: waiting is charged",
         {"max(account.running - (account.ahead or 0), 0)": "account.running"},
@@ -55,10 +76,12 @@ MUTANTS = [
         {"now - job.started > NOT_SHORT": "false"},
         "test_a_task_that_turns_out_long_pays_as_it_goes",
     ),
-    Mutant("precedent: other options follow it", {"shape == self.shape and": ""}, "test_it_makes_the_same_message"),
+    Mutant(
+        "precedent: other options follow it", {"and precedent.shape == shape": ""}, "test_it_makes_the_same_message"
+    ),
     Mutant(
         "precedent: new routes are ignored",
-        {"and app.amqp.router is self.router": ""},
+        {"makers = amqp.router, ": "makers = "},
         "test_what_changes_in_between_is_heeded",
     ),
     Mutant(
