@@ -210,4 +210,5 @@ def test_long_tasks_that_pass_for_short_do_not_take_the_pool(make, is_enabled, t
         claims = worker.claim(8 - len(long), [worker.settlement(claim, seconds=SHORT / 5) for claim in short])
         long += [claim for claim in claims if claim.label == "long"]
         short = [claim for claim in claims if claim.label != "long"]
-    assert 1 <= len(long) <= 2
+    # A quarter of the pool, and one more before those two start to pay.
+    assert 1 <= len(long) <= 3

@@ -20,7 +20,7 @@ MUTANTS = [
     ),
     Mutant(
         "ahead: a rate has no slack for a late start",
-        {"delay = LATEST": "delay = 0"},
+        {"1 / 4, delay = LATEST": "1 / 4, delay = 0"},
         "test_a_late_start_does_not_break_a_rate",
     ),
     Mutant(
