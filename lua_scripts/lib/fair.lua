@@ -40,7 +40,8 @@ end
 local function score(line, account)
   if account.aside then return ASIDE end
   if not line.by_time then return string.format('%d', account.band * BAND + account.turn) end
-  local advance = paying(account) * max(account.estimate or line.estimate, LEAST_ADVANCE) / account.weight
+  local estimate = account.estimate or line.estimate
+  local advance = (paying(account) * max(estimate, LEAST_ADVANCE) + (account.ahead or 0) * estimate) / account.weight
   return string.format('%d', math.min((account.clock + advance) * 1000, 8e18))
 end
 

@@ -140,8 +140,8 @@ class RealFleet:
     def _follow_claims(self, play):
         workers, held = {machine: self._workers[machine] for machine in play.machines}, {}
         for machine, worker in workers.items():
-            for _, start, _ in worker.node.dispatcher.ahead.claims:
-                held[self._jobs[Envelope.unpack(start.args[0].message).headers["id"]]] = machine
+            for early in worker.node.dispatcher.ahead.claims:
+                held[self._jobs[Envelope.unpack(early.start.args[0].message).headers["id"]]] = machine
         starting = {self._jobs[each.attempt.request.id] for w in workers.values() for each in w.pool.submissions}
         for job in [job for machine in workers for job in machine.claims if job not in held and job not in starting]:
             play.give_back(job)
