@@ -42,9 +42,9 @@ def revoke(store: Store, marks: Sequence[str], tenant: str | None = None) -> tup
 
 
 def _lanes_of_task(store: Store, queue: str, task: str) -> Iterator[list[str]]:
-    """From the catalogues of ``lib/lanes.lua``. A lane goes from the first to the second as its jobs become due."""
+    """From the catalogues of ``lib/lanes.lua``. A lane can go from one to the other as a key's jobs go, and back."""
     start = f"{queue}\0{task}\0".encode()
-    for part in ("scheduled", "waiting"):
+    for part in ("waiting", "scheduled", "waiting"):
         members, low = [b""] * PAGE, b"[" + start
         while len(members) == PAGE:
             with store.client() as client:

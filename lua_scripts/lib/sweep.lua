@@ -34,6 +34,9 @@ local function sweep_tenant(tenant)
   end
   tenant.queues = cmsgpack.pack(names)
   if tenant.set then require('lib.terms').prune(tenant) end
+  for _, override in pairs(tenant.set and tenant.set.overrides or {}) do
+    if override.till < store.NEVER then again = math.min(again or store.NEVER, override.till - store.now + 1) end
+  end
   if names[1] or tenant.set then return again end
   local has_tier = tenant.resolved and tenant.resolved ~= rules.of(nil).default_tier
   local kept_till =

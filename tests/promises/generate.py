@@ -275,7 +275,7 @@ def pressing(dice):
     sends = [Send(f"free-{name}", name, dice.randrange(400, 900)) for name in named]
     sends += [Send(f"free-{number}", "needy", 20) for number in range(dice.randint(1, 3))]
     actions = [(dice.randrange(300), "stream", Stream(send, 3)) for send in sends]
-    return Scenario(Code({"free": Terms()}, tasks, named), [(["celery"], 8)], actions, horizon=50_000)
+    return Scenario(Code({"free": Terms()}, tasks, named), [(["celery"], 8)], actions, horizon=50_000, measure="time")
 
 
 def flood(dice, size=300, brings=None):

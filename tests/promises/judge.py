@@ -173,7 +173,12 @@ class Judge:
             # A worker is being emptied, so that this one can run alone.
             return
         own = {gate.id for gate in books.gates(job)}
-        others = [{gate.id for gate in books.gates(lane[0])} for key, lane in books.lanes.items() if key != job.lane]
+        # A free worker of another queue is one more thing that a rival needs at the same moment.
+        others = [
+            {gate.id for gate in books.gates(rival)} | ({rival.send.queue} - {job.send.queue})
+            for key, (rival, *_) in books.lanes.items()
+            if key != job.lane
+        ]
         rivals = [gates for gates in others if gates & own]
         grace = PROMPTLY + self._lag + TURN * len(rivals)
         if idle <= grace:

@@ -38,6 +38,7 @@ def check_start(play, job, arguments_of, at):
     for other in play.books.orders.get(job.key, ()):
         require(other is job or other.state not in ("running", "claimed"), "Safe", f"{what}, beside {other}.")
         if other.number < job.number:
-            require(may_be_gone(other), "Safe", f"{what}, ahead of {other}, which is {other.state}.")
+            is_gone = may_be_gone(other) or (other.state != "running" and other.expires_at <= at)
+            require(is_gone, "Safe", f"{what}, ahead of {other}, which is {other.state}.")
     latest = play.books.latest_starts.get(job.key)
     require(not latest or latest.number <= job.number, "Safe", f"{what}, after {latest}.")

@@ -6,8 +6,9 @@ from .generate import KINDS, scenario_of
 from .trial import try_out
 
 
-# In 63, a long task holds up those that were claimed ahead.
-@pytest.mark.parametrize("seed", [*range(len(KINDS)), 63])
+# In 96, a long task holds up those that were claimed ahead. In 520, a clear by task frees blocked tasks. In 1836, a
+# tenant's overrides end at different times.
+@pytest.mark.parametrize("seed", [*range(len(KINDS)), 96, 520, 1836])
 def test_a_seed_keeps_every_promise(redis_server, seed):
     trial = try_out(scenario_of(seed), redis_server)
     assert not trial.broken, trial.account()

@@ -72,7 +72,7 @@ AHEAD = [
         seed(30),
     ),
     Mutant(
-        "model: a task that was claimed ahead is never late", {"LATEST_SECONDS = 0.05": "LATEST_SECONDS = 5"}, seed(63)
+        "model: a task that was claimed ahead is never late", {"LATEST_SECONDS = 0.05": "LATEST_SECONDS = 5"}, seed(96)
     ),
 ]
 

@@ -31,7 +31,7 @@ MUTANTS = [
     Mutant("ahead: RetryAfter holds none back", {"type(settlement.outcome) is Postponed": "False"}, GO_BACK),
     Mutant(
         "ahead: the solo pool keeps them behind a long task",
-        {"self.runs_inline and self.ahead.claims and not self._flusher_watches": "False"},
+        {"return LATEST_SECONDS / 2": "return None"},
         "test_a_long_task_in_a_flood_holds_up_no_other[solo]",
         stalls=True,
     ),
