@@ -17,7 +17,9 @@ end
 function preemption.slots(flow, group)
   local count = 0
   for _, name in ipairs(cmsgpack.unpack(tenants.find(flow.member).queues)) do
-    local each = queues.find(name).shares[group] and records.get(tenants.flow_kind, name .. '\0' .. flow.member)
+    -- An empty queue may have been swept before this tenant's flow in it.
+    local queue = queues.find(name)
+    local each = queue and queue.shares[group] and records.get(tenants.flow_kind, name .. '\0' .. flow.member)
     count = count + (each and each.running or 0)
   end
   return count

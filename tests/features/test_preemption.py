@@ -159,3 +159,20 @@ def test_a_real_task_resumes_from_its_checkpoint(make_fleet, kind):
     assert {each.reason for each in fleet.history("task_aborted")} == {"preempted"}
     assert {each.retries for each in fleet.history("start")} == {0}
     fleet.assert_tidy()
+
+
+def test_a_tenant_may_have_used_a_queue_that_is_gone(fleet, pool):
+    worker = pool.worker(2)
+    for tenant in ("free-early", "free-hog"):
+        send(fleet.firm, 1, tenant, queue="unserved")
+        fleet.tenancy.clear(tenant)
+        pool.run(40)
+        # A renewal sweeps the tenants that have been idle for a minute.
+        worker.node.lease.routine.poke()
+        pool.run(0.1)
+    assert "unserved" not in [queue.name for queue in fleet.tenancy.queues()]
+    send(fleet.long, 2, "free-hog")
+    pool.run(1)
+    send(fleet.firm, 1, "free-quiet", seconds=1)
+    pool.run(3)
+    assert len(starts(pool, "free-quiet")) == 1

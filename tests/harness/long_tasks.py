@@ -46,8 +46,9 @@ class LongTasks:
 
     def worker(self, slots, queues=("celery",)):
         with self._driver.clock.in_force():
-            self._driver.start(self._app, queues, slots, LONG_LEASE)
+            worker = self._driver.start(self._app, queues, slots, LONG_LEASE)
             self._driver.work()
+        return worker
 
     def run(self, seconds):
         driver, until = self._driver, self._driver.clock.now + round(seconds * 1000)

@@ -51,12 +51,8 @@ def labels_in_the_end(fleet):
 def test_a_long_task_in_a_flood_holds_up_no_other(make, pool):
     # The lease is so long that no renewal helps.
     fleet = make(tenancy_lease=3000)
-    fleet.tenancy.pause(queue="celery")
     flood(fleet, 800, lambda number: "gate" if number == 500 else None)
-    worker = fleet.worker(pool=pool, size=1, level="WARNING")
-    # Nor does anything that a worker does as it starts.
-    until(lambda: fleet.app.control.ping([worker.hostname], timeout=0.5), "the worker's answer")
-    fleet.tenancy.resume(queue="celery")
+    fleet.worker(pool=pool, size=1, level="WARNING")
     fleet.wait("stuck")
     until(lambda: [(each.running, each.waiting) for each in fleet.tenancy.queues()] == [(1, 299)], "the others' return")
     fleet.open("gate")

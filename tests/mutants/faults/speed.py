@@ -31,7 +31,7 @@ MUTANTS = [
     Mutant("ahead: RetryAfter holds none back", {"type(settlement.outcome) is Postponed": "False"}, GO_BACK),
     Mutant(
         "ahead: the solo pool keeps them behind a long task",
-        {"return LATEST_SECONDS / 2": "return None"},
+        {"self.ahead.give_back() for source in self.sources:": "for source in self.sources:"},
         "test_a_long_task_in_a_flood_holds_up_no_other[solo]",
         stalls=True,
     ),
