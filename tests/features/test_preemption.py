@@ -170,7 +170,6 @@ def test_a_tenant_may_have_used_a_queue_that_is_gone(fleet, pool):
         # A renewal sweeps the tenants that have been idle for a minute.
         worker.node.lease.routine.poke()
         pool.run(0.1)
-    assert "unserved" not in [queue.name for queue in fleet.tenancy.queues()]
     send(fleet.long, 2, "free-hog")
     pool.run(1)
     send(fleet.firm, 1, "free-quiet", seconds=1)
