@@ -144,7 +144,9 @@ class Cluster(Replicated):
     def __init__(self, folder, stack):
         super().__init__(folder, stack)
         self.cluster, url = self._own(RedisCluster(folder)), self._own(RedisServer(folder)).url
-        self.config = {"broker_url": url, "result_backend": url, "tenancy_redis_url": self.cluster.url}
+        # A worker that starts while one node is frozen can find the cluster only through another.
+        nodes = ";".join(node.url for node in self.cluster.nodes)
+        self.config = {"broker_url": url, "result_backend": url, "tenancy_redis_url": nodes}
         self.config["tenancy_backlog"] = "redis"
         self.store = self.cluster.owner(KEY)
 
