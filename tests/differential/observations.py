@@ -38,7 +38,8 @@ def _add(aspects, aspect, task, fields):
 
 def _sequence_of(record):
     """Order is certain only within one task and one process, and not for the send and the receipt of a retry."""
-    if record.name in ("task_received", "task-received", "task-sent"):
+    # A task's own event comes from the child, though under the worker's name.
+    if record.name in ("task_received", "task-received", "task-sent", "task-progress"):
         return None
     return f"{record.kind}s in {record.fields['hostname'] if record.kind == 'event' else record.place}"
 
