@@ -90,8 +90,9 @@ class Routine:
             return RETRY_SECONDS
         except FormatError as error:
             if state.should_stop is None:
-                logger.critical("This worker stops. %s", error)
+                # First, since another thread may get here while this one writes the log.
                 state.should_stop = EX_FAILURE  # type: ignore[assignment]
+                logger.critical("This worker stops. %s", error)
             return None
         except Exception:
             logger.exception("%s failed, and tries again.", self.name)
