@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from celery import group
 
+from celery_tenancy.app.extension import extension_of
 from tests.harness.history import most_in_window
 from tests.harness.simulation import ScriptWorker, skip_ahead, stop_clock
 
@@ -387,6 +388,8 @@ def test_the_resolvers_new_answer_reaches_a_backlog_in_another_queue(make):
     tiers = {"free": {}, "big": {"weight": 9, "queue": "big"}}
     fleet = make(tenancy_tiers=tiers, tenancy_tier_resolver=lambda tenant: "free")
     send(fleet.work, 3, "acme")
+    # An answer's age is real time, so on a stopped clock the later answer could seem the older.
+    skip_ahead(extension_of(fleet.app).store, 60)
     fleet.make_app(tenancy_tier_resolver=lambda tenant: "big").tasks["work"].apply_async(tenant="acme")
     assert {tier: counts.waiting for tier, counts in fleet.tenancy.queue("celery").tiers.items()} == {"big": 3}
 
