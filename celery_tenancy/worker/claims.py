@@ -91,10 +91,11 @@ class RedisSource:
             self._dispatcher.pending.send(call, free, partial(self._take, call, free, ahead, page))
 
     def _take(self, call: Call, free: int, ahead: int, page: Page) -> None:
-        claims, short, parts = self._receive(call, free + ahead, page)[:3]
+        claimed = self._receive(call, free + ahead, page)
+        claims, short = claimed.claims, claimed.short
         self._has_more = ahead > 0 and len(claims) >= free + ahead
         if short:
-            self._keep_ahead(claims[:short], parts)
+            self._keep_ahead(claims[:short], claimed.parts)
         if ahead and len(claims) > short:
             self._ahead.pause()
         self._dispatcher.grant_ahead(free - len(claims[short:]))
@@ -139,7 +140,7 @@ class RedisSource:
         except OperationalError:
             self._not_before = time.monotonic() + RETRY_SECONDS
             raise
-        wait, self._asleep, heard = claimed[3:]
+        wait, self._asleep, heard = claimed.wait, claimed.asleep, claimed.announcements
         for claim in claimed.claims:
             ledger.held[claim.grant.ticket] = None
         ledger.claim_serial += wanted > 0

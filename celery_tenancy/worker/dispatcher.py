@@ -85,7 +85,8 @@ class PendingCall:
 class Dispatcher:
     """No task waits behind another inside the worker, but for a short one, and that only for a moment.
 
-    The loop owns its state. Other threads only ``wake`` it, ``release`` a slot, ``call_soon`` and ``flush``.
+    The loop owns its state. Other threads only ``wake`` it, ``release`` a slot, ``call_soon``, ``flush``, and give back
+    what was claimed ``ahead``.
     """
 
     def __init__(self, consumer: Any) -> None:
@@ -248,7 +249,7 @@ class Dispatcher:
         # With a slot free, a thread pool's queue is empty.
         self.ahead.queued.clear()
         running = self._tenants
-        if self.may_queue() and self.occupancy.has_threads and time.monotonic() < self.occupancy.gather_until:
+        if self.occupancy.has_threads and time.monotonic() < self.occupancy.gather_until and self.may_queue():
             # Waking the loop for each few tiny tasks would cost a third as much as they do.
             self.granted += self.ahead.take_all(running, most)
         while most > 0 and (early := self.ahead.take(running)):

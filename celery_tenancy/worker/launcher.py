@@ -107,11 +107,15 @@ class Launcher:
             for name, task in self.tasks.items()
         }
 
+    def _task_events(self) -> Any:
+        """The worker's event dispatcher, unless it drops the events of tasks."""
+        events = self._consumer.event_dispatcher
+        return events if events and (not events.groups or "task" in events.groups) else None
+
     def request(self, message: Any, headers: dict[str, Any], queue: str, ack: Any = noop, reject: Any = noop) -> Any:
         """Raises if the message cannot be decoded."""
         consumer, name = self._consumer, headers["task"]
-        events = consumer.event_dispatcher
-        sends_events = events and (not events.groups or "task" in events.groups)
+        events = self._task_events()
         request = self._request_classes[name](
             message,
             on_ack=ack,
@@ -119,7 +123,7 @@ class Launcher:
             app=consumer.app,
             hostname=consumer.hostname,
             # It would drop them, but only after each was made.
-            eventer=TenantEvents(events, carried_tenant(headers)) if sends_events else None,
+            eventer=TenantEvents(events, carried_tenant(headers)) if events else None,
             task=self.tasks[name],
             connection_errors=consumer.connection_errors,
             body=message.payload,
@@ -198,8 +202,8 @@ class Launcher:
 
     def announces_nothing(self) -> bool:
         """Otherwise a task that went back from a thread pool's queue would be heard of twice."""
-        events = self._consumer.event_dispatcher
-        sends_events = events and events.enabled and (not events.groups or "task" in events.groups)
+        events = self._task_events()
+        sends_events = events and events.enabled
         return not (sends_events or signals.task_received.receivers or received_logger.isEnabledFor(logging.INFO))
 
     def _announce(self, request: Any) -> None:

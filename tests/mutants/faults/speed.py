@@ -58,7 +58,7 @@ MUTANTS = [
     Mutant("ahead: a pause misses them", {'"changed": self._on_change': '"changed": list'}, GO_BACK),
     Mutant(
         "ahead: a task is received twice",
-        {"self.may_queue() and": ""},
+        {"and self.may_queue()": ""},
         "test_a_task_that_went_back_is_received_once",
     ),
     Mutant(
