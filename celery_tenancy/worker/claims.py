@@ -68,9 +68,9 @@ class RedisSource:
 
     def due_at(self, free: int) -> float:
         if self._ahead.claims and not (self._ledger.is_urgent or self._behind or self._asleep):
-            # The next ones are to arrive while these run, but a pool without threads would only wait for them.
-            runs_low = self._has_more and not self._dispatcher.runs_inline and self._ahead.runs_low
-            return self._not_before if runs_low else math.inf
+            # The next ones are to arrive while these run, unless these would have to wait for that call.
+            would_wait = self._dispatcher.runs_inline or (self._ahead.is_far and not self._consumer.hub)
+            return self._not_before if self._has_more and self._ahead.runs_low and not would_wait else math.inf
         if self._behind or (self._ledger.unsettled and not self.settled_elsewhere(free)):
             return self._not_before
         if free or self._asleep:
@@ -86,16 +86,25 @@ class RedisSource:
         if time.monotonic() >= self.due_at(free):
             free = self._dispatcher.occupancy.portion(free)
             ahead = self._ahead.room if self._dispatcher.active else 0
-            page = self._ledger.next_page()
+            returns, page = self._ahead.returns, self._ledger.next_page()
+            if any(type(settlement.outcome) is Unstarted for settlement, _ in self._ledger.unsettled.copy()):
+                # Until Redis has these back, it would hand out the tasks behind them.
+                free = ahead = 0
             call = self._ask(free, ahead, page)
-            self._dispatcher.pending.send(call, free, partial(self._take, call, free, ahead, page))
+            take = partial(self._take, call, free, ahead, page, time.monotonic(), returns)
+            self._dispatcher.pending.send(call, free, take)
 
-    def _take(self, call: Call, free: int, ahead: int, page: Page) -> None:
+    def _take(self, call: Call, free: int, ahead: int, page: Page, asked_at: float, returns: int) -> None:
         claimed = self._receive(call, free + ahead, page)
         claims, short = claimed.claims, claimed.short
         self._has_more = ahead > 0 and len(claims) >= free + ahead
+        if claims:
+            self._ahead.note_reply(asked_at)
         if short:
             self._keep_ahead(claims[:short], claimed.parts)
+            if self._ahead.returns != returns:
+                # These were on their way while earlier ones went back.
+                self._ahead.give_back()
         if ahead and len(claims) > short:
             self._ahead.pause()
         self._dispatcher.grant_ahead(free - len(claims[short:]))
@@ -187,9 +196,10 @@ class RedisSource:
         if type(settlement.outcome) is Unstarted:
             self._ledger.is_urgent = True
             self._note_unstarted()
+            self._ahead.give_back()
             return
         self._estimate += ((settlement.runtime or 0) - self._estimate) / 8
-        self._ahead.ends.append(time.monotonic())
+        self._ahead.note_end()
         if type(settlement.outcome) is not Completed:
             self._ledger.is_urgent = True
             if type(settlement.outcome) is Postponed:

@@ -23,7 +23,8 @@ TINY = 1
 GATHER_SECONDS = 0.008
 #: A claim that has found no slot after this long goes back. ``lib/ahead.lua`` allows for it in rate limits.
 LATEST_SECONDS = 0.05
-#: The worker claims as many ahead as it has finished in this time.
+#: The worker claims as many ahead as it has finished in this time, plus a round trip of at most as long.
+#: Its waits for Redis do not count.
 PACE_SECONDS = 0.015
 MOST = 64
 
@@ -119,9 +120,11 @@ class Ahead:
 
     def __init__(self) -> None:
         self.claims: deque[Early] = deque()
-        #: When the latest tasks ended, by the monotonic clock.
-        self.ends: deque[float] = deque(maxlen=MOST)
-        self._not_before = 0.0
+        #: When the latest tasks ended, by the monotonic clock less the time ``_waited`` for Redis.
+        self._ends: deque[float] = deque(maxlen=MOST)
+        self._waited = self._ended_at = self._round_trip = self._not_before = 0.0
+        #: How often they have been given back.
+        self.returns = 0
         self._half = 0
         #: What gives back each of those in a thread pool's own queue.
         self.queued: deque[Callable[[], None]] = deque()
@@ -133,10 +136,24 @@ class Ahead:
         now = time.monotonic()
         if now < self._not_before or not self.is_enabled:
             return 0
-        ends = list(self.ends)
-        pace = len(ends) - bisect.bisect(ends, now - PACE_SECONDS)
+        ends = list(self._ends)
+        pace = len(ends) - bisect.bisect(ends, now - self._waited - PACE_SECONDS - self._round_trip)
         # One or two tasks are no flood.
         return max(pace - len(self.claims), 0) if pace > 2 else 0
+
+    def note_end(self) -> None:
+        self._ended_at = time.monotonic()
+        self._ends.append(self._ended_at - self._waited)
+
+    def note_reply(self, asked_at: float) -> None:
+        """Far from Redis, a flood would otherwise look like a trickle."""
+        now = time.monotonic()
+        self._waited += now - max(asked_at, self._ended_at)
+        self._round_trip = min(now - asked_at, PACE_SECONDS)
+
+    @property
+    def is_far(self) -> bool:
+        return self._round_trip == PACE_SECONDS
 
     @property
     def runs_low(self) -> bool:
@@ -192,9 +209,11 @@ class Ahead:
         return starts
 
     def give_back(self) -> None:
+        """The last go first, so that none that starts meanwhile overtakes one that has gone back."""
+        self.returns += 1
+        with contextlib.suppress(IndexError):
+            while True:
+                self.claims.pop().give_back()
         with contextlib.suppress(IndexError):
             while True:
                 self.queued.pop()()
-        with contextlib.suppress(IndexError):
-            while True:
-                self.claims.popleft().give_back()

@@ -8,6 +8,8 @@ from celery import group
 
 import celery_tenancy as ct
 from celery_tenancy.model.outcomes import Postponed
+from celery_tenancy.store import work
+from celery_tenancy.worker import attempts
 from tests.harness.history import most_in_window
 from tests.harness.simulation import ScriptWorker, skip_ahead, stop_clock
 
@@ -125,6 +127,61 @@ def test_those_that_cannot_start_go_back_as_they_were(make, why):
     others = ScriptWorker(fleet.app).claim(20)
     assert [claim.label for claim in others[len(put_back) :]] == list(range(62, 82 - len(put_back)))
     assert sum(claim.attempt.request.delivery_info["redelivered"] for claim in others) == len(put_back)
+
+
+def before_each_reply(monkeypatch, act):
+    def claimed(*args, original=work.claimed):
+        reply = original(*args)
+        act(reply)
+        return reply
+
+    monkeypatch.setattr(work, "claimed", claimed)
+
+
+def test_those_on_their_way_do_not_overtake_those_that_go_back(make, monkeypatch):
+    fleet = make()
+    send(fleet.short, 300)
+    worker, gone_back = eager_worker(fleet), []
+    ahead = worker.node.dispatcher.ahead
+
+    def give_back(reply):
+        if reply.short and ahead.claims and not gone_back:
+            gone_back.extend(ahead.claims)
+            ahead.give_back()
+
+    before_each_reply(monkeypatch, give_back)
+    assert [claim.label for claim in worker.run(300, seconds=lambda claim: SHORT)] == list(range(300))
+    assert gone_back
+
+
+def test_none_is_overtaken_while_they_go_back_in_several_calls(make, monkeypatch):
+    fleet = make()
+    send(fleet.short, 200)
+    worker = eager_worker(fleet)
+    claims = in_full_swing(fleet, worker)
+    monkeypatch.setattr(attempts, "PAGE", 4)
+    skip_ahead(worker.store, 0.06)
+    following = worker.claim(2, [worker.settlement(claim, seconds=SHORT) for claim in claims])
+    assert [claim.label for claim in following] == [62, 63]
+
+
+@pytest.mark.parametrize("round_trip", [20, 100])
+def test_many_share_a_call_far_from_redis_too(make, monkeypatch, round_trip):
+    fleet = make()
+    send(fleet.short, 600)
+    worker, calls = eager_worker(fleet), []
+
+    def travel(reply):
+        calls.append(reply)
+        worker.driver.clock.move_to(worker.driver.clock.now + round_trip)
+
+    before_each_reply(monkeypatch, travel)
+    labels, claims = [], worker.claim(1)
+    while claims:
+        labels += [claim.label for claim in claims]
+        claims = worker.claim(1, [worker.settlement(claim, seconds=SHORT) for claim in claims])
+    assert labels == list(range(600))
+    assert len(calls) < 600 / 10
 
 
 def test_waiting_in_the_worker_is_not_charged_as_worker_time(make):
