@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .scenario import Code, Rate, Send, Terms
-from .windows import ALGORITHMS, LATEST
+from .windows import ALGORITHMS, LATEST, Sliding
 
 #: A worker may keep an outcome to itself for this long.
 SETTLING = 10
@@ -40,6 +40,9 @@ class Job:
     #: The books cannot know whether it is still to run.
     doubtful: bool = False
     lane: tuple = ()
+    #: When it was last claimed ahead, and the windows that it faced then.
+    claimed_at: float = -math.inf
+    claimed_under: frozenset = frozenset()
     #: Since it was last sent, it has stepped aside, and so does not expire.
     stepped_aside: bool = False
     has_expired: bool = False
@@ -182,12 +185,17 @@ class Books:
         keys = [gate.id for gate in self.gates(job)] + [(job.send.tenant, job.send.task)]
         return max((ends for key in keys for _, ends in self.holds.get(key, ())), default=0)
 
-    def charge(self, job, now):
+    def charge(self, job, now, admitted_at):
         """Returns the gates at which it holds a slot."""
         for gate in self.gates(job):
             cost = job.send.cost if gate.priced else 1
             for limit, period in gate.rate.windows if gate.rate and cost else ():
-                self._window(gate, period).charge(limit, cost, now)
+                window = self._window(gate, period)
+                if admitted_at <= job.claimed_at and window not in job.claimed_under:
+                    # A window counts nothing from before it was set. In the same millisecond, either came first.
+                    window.reserve(now)
+                else:
+                    window.charge(limit, cost, now)
             self._openings[gate.id].clear()
         return self.occupy(job)
 
@@ -199,10 +207,14 @@ class Books:
 
     def reserve(self, job, now):
         """It is claimed ahead. Its rates may stay charged even if it never starts."""
+        windows = set()
         for gate in self.gates(job):
-            for _, period in gate.rate.windows if gate.rate and gate.rate.algorithm == "sliding" else ():
-                self._window(gate, period).reserve(now + AHEAD)
+            windows.update(self._window(gate, period) for _, period in (gate.rate.windows if gate.rate else ()))
             self._openings[gate.id].clear()
+        job.claimed_at, job.claimed_under = now, frozenset(windows)
+        for window in windows:
+            if isinstance(window, Sliding):
+                window.reserve(now + AHEAD)
 
     def correct(self, job, charged_at, now):
         """Its true cost takes the place of its estimate."""

@@ -45,6 +45,8 @@ class Judge:
         self.beat = self.longest_run + _longest_period(scenario)
         self._is_left_alone = not scenario.claims_ahead and all(name == "send" for _, name, *_ in scenario.actions)
         self._lag = AHEAD * scenario.claims_ahead
+        #: A frozen worker may take one wake-up with it. The others ask for work anyway each time that they renew.
+        self._renewal = scenario.lease / 5
         self._dearest = max(send.cost for send in sends)
         #: By lane: for how long it could have started, just now, and in all while room may have been kept.
         self._idle, self._kept_waiting = {}, Counter()
@@ -154,7 +156,7 @@ class Judge:
         judge_preemption.check_newcomers(play, until)
         free = [each for each in play.machines if len(each.runs) < each.slots and each.code is books.code]
         queues = {queue for machine in free for queue in machine.queues}
-        if not queues or self.scenario.bystander or play.now < play.frozen_until:
+        if not queues or self.scenario.bystander:
             return
         for key, (job, *_) in books.lanes.items():
             if job.send.queue not in queues or books.is_paused(job.send):
@@ -180,7 +182,7 @@ class Judge:
             if key != job.lane
         ]
         rivals = [gates for gates in others if gates & own]
-        grace = PROMPTLY + self._lag + TURN * len(rivals)
+        grace = PROMPTLY + self._lag + TURN * len(rivals) + self._renewal * (until - idle < play.frozen_until)
         if idle <= grace:
             return
         what = f"{job} could have started for {idle:.0f} ms before {until}, beside a free slot"
@@ -214,7 +216,7 @@ class Judge:
             # One run or one window more is no part of a rate.
             grace = 0 if self.scenario.bystander else self.beat
             # Which tasks and slots a dying worker takes with it is luck, and they come back within two leases.
-            grace += 2 * self.scenario.lease * play.has_stranded
+            grace += 2 * self.scenario.lease if play.has_stranded else self._renewal * play.freezes
             last = max(job.ended_at for job in reference.books.jobs if not job.is_open)
             until = self.scenario.horizon - grace if self.scenario.horizon else last
             done, possible = self._amount(play, until + grace), self._amount(reference, until)

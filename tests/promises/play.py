@@ -49,6 +49,7 @@ class Play:
         self.now, self.runs, self.machines, self.log = 0, [], [], []
         #: Until then, a wake-up may go to a frozen worker.
         self.frozen_until = 0
+        self.freezes = 0
         #: When an operator last acted, or a task was last asked to step aside.
         self.disturbed_at = 0
         self.streams_ended_at = None
@@ -102,8 +103,8 @@ class Play:
             self._unclaim(job)
         self.books.take(job, "running")
         # Limits hold for real starts.
-        at = self.now if self.scenario.claims_ahead else at
-        run = Run(job, machine, at, self.books.code, self.books.charge(job, at))
+        start = self.now if self.scenario.claims_ahead else at
+        run = Run(job, machine, start, self.books.code, self.books.charge(job, start, at))
         job.runs += 1
         self.books.latest_starts[job.key] = job
         self.runs.append(run)
@@ -429,6 +430,7 @@ class Play:
         """For longer than its lease. When it thaws it reports its tasks as done, too late, and is shut down."""
         machine = self._strand(index)
         self.frozen_until = self.now + 2 * self.scenario.lease
+        self.freezes += 1
         self.fleet.freeze(machine)
         self._at(self.frozen_until + 1, self.fleet.thaw, machine)
 
