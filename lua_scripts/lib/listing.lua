@@ -34,12 +34,13 @@ function listing.next_lane(key, queue, scope, low, step)
   return false, low
 end
 
--- The rank just after this job, which may have left the lane since. Equal places sort by number.
+-- The rank just after this job, which may have left the lane since. Equal places sort by number as text, and the
+-- numbers of jobs from format 1 are shorter.
 local function rank_after(key, place, number)
   local low, high = call('ZCOUNT', key, '-inf', '(' .. place), call('ZCOUNT', key, '-inf', place)
   while low < high do
     local middle = math.floor((low + high) / 2)
-    if tonumber(call('ZRANGE', key, middle, middle)[1]) <= tonumber(number) then
+    if call('ZRANGE', key, middle, middle)[1] <= number then
       low = middle + 1
     else
       high = middle
