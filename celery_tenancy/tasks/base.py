@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial, wraps
-from types import CoroutineType, GenericAlias
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic
-from weakref import WeakSet
 
-import celery
-from celery.exceptions import TaskPredicate
-
-from ..app.event_loop import off_loop, running_loop
+from ..app.event_loop import off_loop
 from ..app.extension import extension_of
 from ..compat import schemas
 from ..model.errors import Interruption, InvalidTask
 from ..model.keys import Debounce, Ordered, Unique
-from ..model.limits import MOST_COST, Limit, RateLimit, RetryAfter, checked_cost
+from ..model.limits import MOST_COST, Limit, RateLimit, checked_cost
 from ..model.plans import Plan
 from ..model.tenants import (
     INHERITED,
     TENANT,
-    LocalTenant,
     Tenant,
     ambient_tenant,
     carried_tenant,
@@ -32,25 +26,24 @@ from ..model.tenants import (
 from ..model.text import whole_number
 from . import coroutines
 from .abort import REVOKED, AbortSignal
-from .attempt import Attempt, current_attempt
+from .attempt import current_attempt
+from .calling import CalledInAttempt, Task, attempt_of, handing_over, local_attempt, wrap_call
 from .checkpoints import Checkpoint
 from .costs import Costs
 from .declarations import STRATEGY, make_plan
 from .on_commit import send_on_commit
-from .outages import make_insistent
 
 if TYPE_CHECKING:
     from celery.canvas import Signature
     from celery.result import AsyncResult
     from typing_extensions import ParamSpec, TypeVar
 
-    Task: Any = celery.Task
     P = ParamSpec("P", default=...)
     R = TypeVar("R", default=Any)
 else:
     from typing import ParamSpec, TypeVar
 
-    Task, P, R = celery.Task, ParamSpec("P"), TypeVar("R")
+    P, R = ParamSpec("P"), TypeVar("R")
 
 #: The header that carries the ``max_retries`` of one call.
 MAX_RETRIES = "tenancy_max_retries"
@@ -58,35 +51,8 @@ MAX_RETRIES = "tenancy_max_retries"
 ADDRESS = "tenancy_address"
 
 
-def _inside_attempt(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Goes around each ``__call__`` of a task's classes, since one like Flask's never calls ours.
-
-    Whichever is entered first begins the attempt, so it does not matter what other libraries wrap around it.
-    """
-
-    @wraps(call)
-    def entry(task: AbortableTask, /, *args: Any, **kwargs: Any) -> Any:
-        attempt = current_attempt.get()
-        if attempt is not None and attempt.entry is None and not task.request.called_directly:
-            attempt.task, attempt.entry = task, entry
-            return _call_in_attempt(task, attempt, call, args, kwargs)
-        if attempt is not None and attempt.task is task and attempt.entry not in (None, entry):
-            return call(task, *args, **kwargs)
-        with _local_attempt(task, args, kwargs, None, inherited_tenant()) as attempt:
-            attempt.entry, attempt.is_call = entry, True
-            result = call(task, *args, **kwargs)
-            return coroutines.complete(result) if type(result) is CoroutineType else result
-
-    _entries.add(entry)
-    return entry
-
-
-_entries: WeakSet[Callable[..., Any]] = WeakSet()
-
-
 def _adapt(cls: Any) -> None:
-    if cls.__call__ not in _entries:
-        cls.__call__ = _inside_attempt(cls.__call__)
+    wrap_call(cls)
     coroutines.adapt(cls)
     for name in ("delay_on_commit", "apply_async_on_commit"):
         # Celery's base class for Django may come first among the bases, and knows nothing of tenants or guards.
@@ -94,7 +60,7 @@ def _adapt(cls: Any) -> None:
             setattr(cls, name, getattr(AbortableTask, name))
 
 
-class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
+class AbortableTask(CalledInAttempt, Generic[P, R]):
     """A task that runs at least once, hears revoke and shutdown, and can resume from a checkpoint."""
 
     Strategy = STRATEGY
@@ -114,10 +80,6 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
 
     else:
         __class_getitem__ = classmethod(GenericAlias)
-
-        @_inside_attempt
-        def __call__(self, /, *args, **kwargs):
-            return super().__call__(*args, **kwargs)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -170,7 +132,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
     @property
     def retry_after_count(self) -> int:
         """How often this task has raised ``RetryAfter``."""
-        grant = _attempt(self).grant
+        grant = attempt_of(self).grant
         return grant.postponed if grant else 0
 
     async def adelay(self, /, *args: P.args, **kwargs: P.kwargs) -> AsyncResult[R]:
@@ -191,7 +153,7 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
             options["headers"] = {**headers, MAX_RETRIES: whole_number("max_retries", options["max_retries"], least=0)}
         outer = current_attempt.get()
         named = None if named is None else tenant_id(named)
-        with _local_attempt(self, args or (), kwargs or {}, named, inherited or None) as attempt:
+        with local_attempt(self, args or (), kwargs or {}, named, inherited or None) as attempt:
             # What a real send would refuse must not pass in a test.
             self._tenancy.groups(args or (), kwargs or {}, ambient_tenant.get() or None)
             self._tenancy.costs(args or (), kwargs or {})
@@ -211,24 +173,24 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
         max_retries: int | None = None,
         **options: Any,
     ) -> Any:
-        if isinstance(exc, Interruption) or (isinstance(exc, Exception) and exc is _attempt(self).hard_limit):
+        if isinstance(exc, Interruption) or (isinstance(exc, Exception) and exc is attempt_of(self).hard_limit):
             # From `except Exception as exc: self.retry(exc=exc)`. Waiting never spends a retry.
             raise exc
-        _attempt(self).called_retry = True
+        attempt_of(self).called_retry = True
         headers = self.request.headers or {}
         max_retries = headers.get(MAX_RETRIES, max_retries)
         if "headers" in options:
             # These would replace the request's, and the retry would lose its tenant.
             ours = {name: value for name, value in headers.items() if name in (TENANT, INHERITED, MAX_RETRIES)}
             options["headers"] = {**ours, **(options["headers"] or {})}
-        with _handing_over(self, "retried"):
+        with handing_over(self, "retried"):
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
 
     def signature_from_request(
         self, request: Any = None, args: Any = None, kwargs: Any = None, queue: Any = None, **options: Any
     ) -> Any:
         """Sent by its key again, a retry would reach every queue that the key does, and so run in each."""
-        grant, came = _attempt(self).grant, self.request.delivery_info or {}
+        grant, came = attempt_of(self).grant, self.request.delivery_info or {}
         is_routed_anew = queue or options.keys() & {"exchange", "routing_key"}
         if is_routed_anew or not (grant and came.get("exchange")) or request not in (None, self.request):
             return super().signature_from_request(request, args, kwargs, queue, **options)
@@ -238,24 +200,24 @@ class AbortableTask(Task, Generic[P, R]):  # type: ignore[misc]
         return signature.set(exchange="", routing_key="", headers=headers)
 
     def on_replace(self, sig: Any) -> Any:
-        with _handing_over(self, "replaced"):
+        with handing_over(self, "replaced"):
             return super().on_replace(sig)
 
     # Celery keeps this on the task, where one call's limit would leak into the calls that follow.
     @property
     def override_max_retries(self) -> int:
-        limit = _attempt(self).max_retries
+        limit = attempt_of(self).max_retries
         if limit is None:
             raise AttributeError("override_max_retries")
         return limit
 
     @override_max_retries.setter
     def override_max_retries(self, limit: int) -> None:
-        _attempt(self).max_retries = limit
+        attempt_of(self).max_retries = limit
 
     @override_max_retries.deleter
     def override_max_retries(self) -> None:
-        _attempt(self).max_retries = None
+        attempt_of(self).max_retries = None
 
     def delay_on_commit(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """``delay``, once Django's transaction commits."""
@@ -277,7 +239,8 @@ class RateLimitedTask(AbortableTask[P, R]):
         use = self._tenancy.use_of(limit, "reported a cost")
         if not isinstance(use.limit, RateLimit):
             raise InvalidTask(f"{self.name} reported a cost for {use.name!r}, but only a RateLimit has costs.")
-        cost, attempt = checked_cost(f"{self.name}: report_cost for {use.name!r}", cost, most=MOST_COST), _attempt(self)
+        cost = checked_cost(f"{self.name}: report_cost for {use.name!r}", cost, most=MOST_COST)
+        attempt = attempt_of(self)
         if attempt.grant:
             attempt.costs = attempt.costs or Costs(extension_of(self.app).store, attempt.grant)
             attempt.costs.report(use.name, cost)
@@ -309,80 +272,6 @@ def own_tasks(app: Any) -> dict[str, AbortableTask]:
 
 
 def _checkpoint(task: AbortableTask) -> Checkpoint:
-    attempt = _attempt(task)
+    attempt = attempt_of(task)
     attempt.checkpoint = attempt.checkpoint or Checkpoint(attempt.task, attempt.grant, attempt.signal)
     return attempt.checkpoint
-
-
-def _attempt(task: AbortableTask) -> Attempt:
-    attempt = current_attempt.get() or Attempt(AbortSignal(), None)
-    attempt.task = attempt.task or task
-    return attempt
-
-
-def _call_in_attempt(
-    task: AbortableTask, attempt: Attempt, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    try:
-        attempt.signal.raise_if_aborted()
-        result = call(task, *args, **kwargs)
-        # A decorator or a __call__ may hide that the task is asynchronous.
-        return coroutines.complete(result) if type(result) is CoroutineType else result
-    except RetryAfter as wait:
-        wait.limit = wait.limit and task._tenancy.use_of(wait.limit, "raised RetryAfter").name
-        raise
-    except TaskPredicate:
-        raise
-    except Exception as error:
-        attempt.error = error
-        _retry_for_queue(task, attempt, error)
-        raise
-    finally:
-        if attempt.grant:
-            attempt.concluding = True
-            attempt.flush()
-            if not hasattr(task.backend, "tenancy_insists"):
-                make_insistent(task.backend)
-
-
-@contextmanager
-def _local_attempt(
-    task: AbortableTask, args: Sequence[Any], kwargs: Mapping[str, Any], named: str | None, inherited: str | None
-) -> Iterator[Attempt]:
-    """A call or an eager run shares its caller's abort signal, and needs no Redis."""
-    outer, tenant = current_attempt.get(), task._tenancy.tenant(args, kwargs, named, inherited)
-    if outer and outer.tenant and outer.tenant == tenant:
-        tenant = outer.tenant
-    elif tenant and task._tenancy.has_tenant:
-        tenant = LocalTenant(tenant, extension_of(task.app).tiers.for_local_run)
-        if task._tenancy.is_async and not running_loop():
-            # The coroutine would have to ask on another thread, outside the caller's transaction.
-            _ = tenant.tier
-    attempt = Attempt(outer.signal if outer else AbortSignal(), tenant if isinstance(tenant, Tenant) else None)
-    attempt.task = task
-    attempt_token, tenant_token = current_attempt.set(attempt), ambient_tenant.set(tenant or "")
-    try:
-        yield attempt
-    finally:
-        ambient_tenant.reset(tenant_token)
-        current_attempt.reset(attempt_token)
-
-
-def _retry_for_queue(task: AbortableTask, attempt: Attempt, error: Exception) -> None:
-    rules = extension_of(task.app).settings.queues.get(attempt.grant.queue) if attempt.grant else None
-    if rules is None or (rules.max_retries is None and rules.retry_delay is None) or attempt.called_retry:
-        return
-    declared = {name for base in type(task).__mro__ if base is not Task for name in vars(base)}
-    if not declared & {"max_retries", "default_retry_delay", "autoretry_for", "retry_kwargs"}:
-        task.retry(exc=error, countdown=rules.retry_delay, max_retries=rules.max_retries)
-
-
-@contextmanager
-def _handing_over(task: AbortableTask, how: str) -> Iterator[None]:
-    attempt = _attempt(task)
-    attempt.flush()
-    attempt.concluding, attempt.handing_over = attempt.grant is not None, how
-    try:
-        yield
-    finally:
-        attempt.concluding, attempt.handing_over = False, None
