@@ -20,8 +20,21 @@ function attempts.report_hold(lane, gate, reason, wait)
   end
 end
 
+-- A digest of the windows that these gates charge, and of how much; or nothing if they have none.
+local function rates_of(gates)
+  local text
+  for index = 1, #gates do
+    local gate = gates[index]
+    for _, window in ipairs(gate.rate and gate.rate.windows or NONE) do
+      text = (text or '') .. cmsgpack.pack(gate.id, gate.rate.algorithm, window[3], gate.cost)
+    end
+  end
+  return text and redis.sha1hex(text):sub(1, 8)
+end
+
 -- Counts `count` jobs of the lane as running, under gates that have admitted them. Returns what each of
 -- them then holds, if anything: the `slots` of concurrency limits, and what rate limits `charged`.
+-- For jobs that are claimed ahead, it also has their `rates`.
 function attempts.occupy(worker, lane, gates, count, is_ahead)
   local queue, holds = queues.open(lane.queue), nil
   fair.start(queue, tenants.of(lane), count, is_ahead)
@@ -39,6 +52,11 @@ function attempts.occupy(worker, lane, gates, count, is_ahead)
       holds.charged[gate.name] = gate.cost
     end
   end
+  local rates = is_ahead and rates_of(gates)
+  if rates then
+    holds = holds or {}
+    holds.rates = rates
+  end
   return holds
 end
 
@@ -55,7 +73,12 @@ function attempts.begin(worker, ticket, number, job, holds, group)
   job.worker, job.ticket, job.started, job.group = worker.id, ticket, store.now, group
   jobs.save(number, job)
   for name, value in pairs(holds or NONE) do
-    jobs.note(number, job, name, value)
+    -- A job with no `extra` is cheaper to settle.
+    if name == 'rates' then
+      job.rates = value
+    else
+      jobs.note(number, job, name, value)
+    end
   end
   local words = granted[worker.id] or {}
   granted[worker.id], words[#words + 1], words[#words + 2] = words, ticket, number
@@ -95,7 +118,10 @@ local function vacate(worker, lane, tally)
     attempts.catch_up(lane, ahead)
   end
   for at, claim in pairs(tally.unstarted or NONE) do
-    require('lib.ahead').refund(lane, claim.job, claim.count, at)
+    -- A window that was set after the claim has only the charges of others.
+    if claim.rates == rates_of((require('lib.gates').of(lane, claim.job))) then
+      require('lib.ahead').refund(lane, claim.job, claim.count, at)
+    end
   end
   fair.stop(queue, flow, count, runtime)
   for group, in_group in pairs(tally.groups or NONE) do
@@ -112,8 +138,9 @@ end
 
 local function tally_unstarted(tally, job)
   tally.unstarted = tally.unstarted or {}
-  local claim = tally.unstarted[job.started] or { job = job, count = 0 }
-  tally.unstarted[job.started], claim.count = claim, claim.count + 1
+  local claim = tally.unstarted[job.started] or { job = job, rates = job.rates, count = 0 }
+  tally.unstarted[job.started] = claim
+  if job.rates == claim.rates then claim.count = claim.count + 1 end
 end
 
 local function tally_ahead(tally, job, occupied)
@@ -157,11 +184,11 @@ function attempts.settle(worker, settlements, crowd)
       end
       if job.ahead then tally_ahead(tally, job, occupied) end
       if name == 'Unstarted' then
-        tally_unstarted(tally, job)
+        if job.rates then tally_unstarted(tally, job) end
         if lane.cleared_at and lane.cleared_at >= job.started then settlements[index][3] = 'Cancelled' end
       end
       if not is_plain then release(worker, number, job, lane, tally, runtime) end
-      job.worker, job.ticket, job.started, job.group, job.ahead = nil, nil, nil, nil, nil
+      job.worker, job.ticket, job.started, job.group, job.ahead, job.rates = nil, nil, nil, nil, nil, nil
       if name == 'Completed' and not job.extra.retry_job then
         tally.completed = tally.completed + 1
         attempts.finish(number, job, lane, 'COMPLETED')

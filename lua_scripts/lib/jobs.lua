@@ -1,5 +1,6 @@
 -- A job is one send of a task. It waits in a lane, or runs under a worker's `ticket`, until it ends.
--- One that was claimed `ahead` pays for its worker time only as it ends, since it may first wait for a slot.
+-- One that was claimed `ahead` pays for its worker time only as it ends, since it may first wait for a slot. Its
+-- `rates` stand for the windows that charged it, if any did.
 --
 -- job.extra has what few jobs need:
 --   costs, stamps, retry, expires  from the sender
@@ -23,7 +24,7 @@ local NO_EXTRA = {}
 local jobs = { NO_EXTRA = NO_EXTRA }
 
 local function decode(packed)
-  local id, lane, place, deliveries, worker, ticket, started, group, extra, ahead = cmsgpack.unpack(packed)
+  local id, lane, place, deliveries, worker, ticket, started, group, extra, ahead, rates = cmsgpack.unpack(packed)
   return {
     id = id,
     lane = lane,
@@ -35,6 +36,7 @@ local function decode(packed)
     group = group,
     extra = extra or NO_EXTRA,
     ahead = ahead,
+    rates = rates,
   }
 end
 
@@ -49,7 +51,8 @@ local function encode(job)
     job.started,
     job.group,
     job.extra ~= NO_EXTRA and job.extra or nil,
-    job.ahead
+    job.ahead,
+    job.rates
   )
 end
 

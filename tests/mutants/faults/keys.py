@@ -74,6 +74,11 @@ AHEAD = [
     Mutant(
         "model: a task that was claimed ahead is never late", {"LATEST_SECONDS = 0.05": "LATEST_SECONDS = 5"}, seed(96)
     ),
+    Mutant(
+        "ahead: a rate that was set after the claim gives a refund",
+        {"if claim.rates == rates_of((require('lib.gates').of(lane, claim.job))) then": "if true then"},
+        "test_a_rate_that_was_set_after_the_claim_gives_no_refund[another window]",
+    ),
 ]
 
 KEYS = [
