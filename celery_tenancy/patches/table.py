@@ -16,6 +16,7 @@ from celery import signals
 from celery.app import trace
 from celery.app.amqp import AMQP
 from celery.app.control import Control
+from celery.backends.asynchronous import AsyncBackendMixin
 from celery.backends.base import Backend
 from celery.bin.purge import purge as purge_command
 from celery.bin.worker import worker as worker_command
@@ -31,7 +32,7 @@ from ..sending import calls, canvas, capture
 from ..slots.beat import drive_slot_processors
 from ..tasks import declarations
 from ..tasks.abort_channel import prepare_child
-from . import command_line, remote_control, tracing, transport, worker
+from . import command_line, remote_control, tracing, transport, waiting, worker
 
 
 class Moment(Enum):
@@ -71,6 +72,7 @@ PATCHES = (
     Patch(IMPORT, celery.chord, "run", canvas.chord_run),
     Patch(IMPORT, celery.chord, "set", canvas.set_options),
     Patch(IMPORT, Backend, "chord_error_from_stack", canvas.chord_error),
+    Patch(IMPORT, AsyncBackendMixin, "wait_for_pending", waiting.wait_for_pending),
     Patch(IMPORT, Control, "broadcast", remote_control.broadcast),
     Patch(IMPORT, Control, "purge", remote_control.purge),
     Patch(IMPORT, Panel.data, "revoke", remote_control.on_revoke),
