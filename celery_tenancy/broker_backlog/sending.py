@@ -38,8 +38,7 @@ class BrokerBacklog(Backlog):
         # A tier's own queue takes the place of the one that Celery chose.
         key = options["routing_key"] if routed is not None and self.queues.base(routed.name) == queue else queue
         # kombu takes two queues of one name for equal, whatever their options.
-        address = self._known_address(self.queues.for_tier(queue, tier), key, routed, id(routed))
-        return {**address, "declare": list(address["declare"])}
+        return self._known_address(self.queues.for_tier(queue, tier), key, routed, id(routed))
 
     def publish_all(self, sends: list[Send], placements: list[Placement], producer: Any) -> None:
         placements.reverse()

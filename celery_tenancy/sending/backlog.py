@@ -28,6 +28,7 @@ from ..store.messages import Envelope, as_protocol_2
 from ..store.retries import ONCE_MORE, endlessly, insist
 from ..tasks.attempt import current_attempt, is_concluding
 from ..tasks.base import AbortableTask
+from .publisher import Undeclared
 
 #: The header that ties a message in the broker to its job.
 JOB = "tenancy_job"
@@ -219,7 +220,7 @@ class Backlog:
     def publish(self, body: Any, options: dict[str, Any], producer: Any) -> None:
         def publish() -> None:
             with self.app.producer_or_acquire(producer) as real, private.library_errors(real.connection):
-                real.publish(body, **options)
+                real.publish(body, **{**options, "declare": Undeclared(options.get("declare") or (), real)})
 
         insist(publish) if is_concluding() else publish()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..app.queues import Queues
@@ -22,6 +22,21 @@ _KEPT_PROPERTIES: tuple[str, ...] = (
 )
 # The order that an SQS FIFO queue keeps, and the share that a fair queue gives.
 _KEPT_PROPERTIES += ("MessageGroupId",)
+
+
+class Undeclared(list[Any]):
+    """What a publish declares. kombu would copy each entity twice, only to find that it has declared it already.
+
+    It is read anew for each try, since a connection that is opened again has to declare everything again.
+    """
+
+    def __init__(self, entities: Iterable[Any], producer: Any) -> None:
+        super().__init__(entities)
+        self._producer = producer
+
+    def __iter__(self) -> Iterator[Any]:
+        declared = self._producer.connection.declared_entities
+        return (each for each in self.copy() if not (each.can_cache_declaration and hash(each) in declared))
 
 
 class Publisher(contextlib.AbstractContextManager["Publisher"]):

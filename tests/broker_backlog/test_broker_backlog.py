@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import time
 from collections import Counter
 from urllib.parse import urlsplit
@@ -282,3 +283,15 @@ def test_what_cannot_work_says_so(any_fleet):
     assert "other: max_deliveries needs the Redis backlog" in worker.log()
     with pytest.raises(TenancyError, match="already wait in the broker"):
         fleet.tenancy.release()
+
+
+def test_a_sender_that_reconnects_declares_its_queue_again(any_fleet, backlog):
+    if "broker_url" not in backlog:
+        pytest.skip("Redis needs no queue declared.")
+    fleet = any_fleet()
+    with fleet.app.producer_or_acquire() as producer:
+        fleet.keyed.apply_async(["acme"], producer=producer)
+        producer.channel.queue_delete(f"{fleet.app.conf.task_default_queue}.free")
+        producer.connection.connection.sock.shutdown(socket.SHUT_RDWR)
+        result = fleet.keyed.apply_async(["acme"], producer=producer)
+    assert peek(fleet, "free").headers["id"] == result.id
