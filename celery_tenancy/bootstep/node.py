@@ -110,6 +110,8 @@ class Node:
         own_store = open_store(settings, extension.broker)
         watchdog = Watchdog(own_store, worker, ledger, dispatcher, settings.lease / 2, housekeeper.announce)
         self.lease = Lease(own_store, worker, ledger, watchdog, settings.lease, self._on_renewal)
+        # Some of the running tasks may have turned out long. A renewal has those start to pay.
+        dispatcher.ahead.on_unstarted = self.lease.routine.poke
         self._preemption, self._timings = Preemption(own_store, ledger), TimingReporter(store, ledger)
         self.upgrade = Upgrade(app, settings.lease)
         self.upgrading = Routine("The upgrade", self.upgrade.step)

@@ -15,19 +15,20 @@ from celery.worker import state
 from kombu.exceptions import OperationalError
 
 from ..control.results import Revoked
-from ..model.outcomes import Failed, Returned
+from ..model.outcomes import Failed, Returned, Unstarted
 from ..model.scopes import Scope
 from ..model.settings import Settings
 from ..sending.backlog import DEFERRED, JOB, REDELIVERED, Backlog, timestamp
 from ..store import removal, work
 from ..store.connection import Call
 from ..store.retries import endlessly
-from ..store.work import Grant, Registration
+from ..store.work import Grant, Registration, Settlement
 from ..worker.attempts import Ledger, Page
 from ..worker.dispatcher import Dispatcher
 from ..worker.housekeeper import Housekeeper
 from ..worker.intake import Intake
 from ..worker.launcher import Launcher
+from ..worker.occupancy import LATEST_SECONDS, Early, Queued
 from ..worker.routine import RETRY_SECONDS
 from .holding import Delivery, Holding
 from .messages import BrokerAdoption, BrokerAttempt, SideChannel
@@ -36,6 +37,8 @@ from .shares import Shares
 logger = logging.getLogger(__name__)
 
 PAGE = 50
+#: Fewer are not worth a call of their own.
+FEWEST_AHEAD = 8
 POLL_SECONDS, SWEEP_SECONDS = 0.1, 60
 
 
@@ -61,6 +64,9 @@ class BrokerSource:
         visibility = backlog.app.conf.broker_transport_options.get("visibility_timeout") or math.inf
         self._holding = Holding(min(settings.max_countdown, visibility / 4))
         self._arrivals: deque[Delivery] = deque()
+        #: Admitted ahead, and not started after all. The last in order comes first.
+        self._unstarted: deque[Delivery] = deque()
+        self._ahead = dispatcher.ahead
         self._outbound: deque[Delivery] = deque()
         self._tickets = itertools.count()
         self._poll_at = self._not_before = 0.0
@@ -111,7 +117,7 @@ class BrokerSource:
             time.sleep(next(pauses))
 
     def has_work(self) -> bool:
-        return bool(self._arrivals) or any(self._holding.ready.values())
+        return bool(self._arrivals or self._unstarted) or any(self._holding.ready.values())
 
     @property
     def _gather_until(self) -> float:
@@ -119,18 +125,25 @@ class BrokerSource:
 
     def will_settle(self, free: int) -> bool:
         now = time.monotonic()
-        return now < self._gather_until or (free > 0 and self.has_work() and now >= self._not_before)
+        if now < self._gather_until or (self._ahead.claims and not self._ledger.is_urgent):
+            return True
+        return free > 0 and self.has_work() and now >= self._not_before
 
     def _offer_at(self, free: int) -> float:
         """While tasks are tiny, a call to Redis waits for a message for each free slot."""
-        ready = len(self._arrivals) + sum(map(len, self._holding.ready.values()))
-        return max(self._not_before, self._gather_until if ready < min(free, PAGE) else 0)
+        dispatcher = self._dispatcher
+        if not (free or (self._ahead.claims and dispatcher.can_overlap)):
+            return math.inf
+        ready = len(self._arrivals) + len(self._unstarted) + sum(map(len, self._holding.ready.values()))
+        if not free:
+            return self._not_before if min(ready, dispatcher.room_ahead(self)) >= FEWEST_AHEAD else math.inf
+        return max(self._not_before, self._gather_until if ready < min(free, PAGE) else 0) if ready else math.inf
 
     def due_at(self, free: int) -> float:
         if self._outbound:
             return self._not_before
-        if free and self.has_work():
-            return self._offer_at(free)
+        if (offer_at := self._offer_at(free)) < math.inf:
+            return offer_at
         if self._ledger.unsettled and time.monotonic() < self._gather_until:
             return self._gather_until
         polls = free and self._dispatcher.active and self._clogged()
@@ -154,6 +167,9 @@ class BrokerSource:
         )
 
     def _sort_arrivals(self) -> None:
+        while self._unstarted:
+            delivery = self._unstarted.popleft()
+            self._holding.ready[delivery.queue].appendleft(delivery)
         while self._arrivals:
             delivery = self._arrivals.popleft()
             self._shares.weigh(delivery.queue, self._weight_of(delivery.queue))
@@ -173,7 +189,7 @@ class BrokerSource:
                 self._changed = False
                 self._holding.reconsider()
             self._outbound += self._without_tickets(self._holding.advance())
-            if free and time.monotonic() >= self._offer_at(free):
+            if time.monotonic() >= self._offer_at(free):
                 self._offer(free)
             self._publish_outbound()
         except OperationalError:
@@ -195,18 +211,23 @@ class BrokerSource:
         base, order = self._queues.base(queue), self._worker.queues
         return order.index(base) if base in order else len(order)
 
-    def _pick(self, free: int) -> list[tuple[Delivery, float]]:
+    def _pick(self, free: int, ahead: int) -> list[tuple[Delivery, float]]:
         ready = self._holding.ready
         picked: list[tuple[Delivery, float]] = []
-        while len(picked) < min(free, PAGE):
+        while len(picked) < min(free + ahead, PAGE):
             names = [name for name, queue in ready.items() if queue]
             if not names:
-                self._shares.forgive()
+                if len(picked) < free:
+                    self._shares.forgive()
                 break
             if self._queues.strict_order:
                 first = min(map(self._position, names))
                 names = [name for name in names if self._position(name) == first]
-            delivery = ready[self._shares.next_of(names)].popleft()
+            queue = ready[self._shares.next_of(names)]
+            if queue[0].ticket and len(picked) >= free:
+                # A lost reply may have admitted it to start at once.
+                break
+            delivery = queue.popleft()
             # It keeps its ticket through a failed call, so that a lost reply charges nothing twice.
             delivery.ticket = delivery.ticket or f"b{next(self._tickets)}"
             self._ledger.held[delivery.ticket] = None
@@ -214,10 +235,12 @@ class BrokerSource:
         return picked
 
     def _offer(self, free: int) -> None:
-        picked = self._pick(free)
-        if not picked:
-            return
+        self._ahead.note_call()
+        self._sort_arrivals()
         page = self._ledger.next_page()
+        picked = [] if self._ledger.has_unstarted else self._pick(free, self._dispatcher.room_ahead(self))
+        if not (picked or page):
+            return
         call = work.start(
             self._store,
             worker=self._worker,
@@ -225,9 +248,10 @@ class BrokerSource:
             offers=[
                 (each.message.headers[JOB], str(each.message.headers["id"]), str(each.ticket)) for each, _ in picked
             ],
+            slots=free,
             settlements=[settlement for settlement, _ in page],
         )
-        self._dispatcher.pending.send(call, len(picked), partial(self._take, call, picked, page))
+        self._dispatcher.pending.send(call, min(len(picked), free), partial(self._take, call, picked, page))
 
     def _take(self, call: Call, picked: list[tuple[Delivery, float]], page: Page) -> None:
         try:
@@ -239,15 +263,38 @@ class BrokerSource:
                 self._holding.ready[delivery.queue].appendleft(delivery)
             raise
         self._housekeeper.announce(heard)
+        late_at, capacity = time.monotonic() + LATEST_SECONDS, self._dispatcher.occupancy.capacity
+        early, waiting = [], []
         for (delivery, estimate), (answer, *details) in zip(picked, answers, strict=True):
             job, ticket, delivery.ticket = delivery.message.headers[JOB], str(delivery.ticket), None
-            if answer == "run":
-                grant = Grant(self._worker.id, job, ticket, *details)
-                self._dispatcher.granted.append(partial(self._run, delivery, grant, estimate))
+            if answer in ("run", "ahead"):
+                admitted = delivery, Grant(self._worker.id, job, ticket, *details), estimate
+                start = partial(self._run, *admitted, answer == "ahead")
+                if answer == "run":
+                    self._dispatcher.granted.append(start)
+                else:
+                    # Here the queues take turns, not the tenants.
+                    early.append(Early("", capacity, late_at, start, partial(self._take_back, *admitted)))
             else:
                 del self._ledger.held[ticket]
                 self._shares.correct(delivery.queue, estimate, None)
-                self._set_aside(delivery, answer, details)
+                waiting.append(delivery) if answer == "wait" else self._set_aside(delivery, answer, details)
+        if waiting:
+            self._unstarted += reversed(waiting)
+            self._ahead.pause()
+        self._ahead.receive([early])
+
+    def _take_back(self, delivery: Delivery, grant: Grant, estimate: float) -> None:
+        self._ledger.settle(grant, Unstarted())
+        self._note_end(delivery, estimate, Settlement(grant.job, grant.ticket, Unstarted()))
+
+    def _note_end(self, delivery: Delivery, estimate: float, ended: Settlement) -> None:
+        if type(ended.outcome) is Unstarted:
+            self._shares.correct(delivery.queue, estimate, None)
+            self._unstarted.append(delivery)
+        else:
+            self._shares.correct(delivery.queue, estimate, ended.runtime or 0)
+        self._ahead.note_end(ended.outcome)
 
     def _set_aside(self, delivery: Delivery, answer: str, details: list[Any]) -> None:
         message = delivery.message
@@ -293,7 +340,9 @@ class BrokerSource:
                 raise
             self._intake.ack(delivery.message)
 
-    def _run(self, delivery: Delivery, grant: Grant, estimate: float) -> None:
+    def _run(
+        self, delivery: Delivery, grant: Grant, estimate: float, is_ahead: bool, queued: Queued | None = None
+    ) -> None:
         message = delivery.message
         headers = {name: value for name, value in message.headers.items() if name not in (JOB, DEFERRED, REDELIVERED)}
         if REDELIVERED in message.headers:
@@ -311,13 +360,8 @@ class BrokerSource:
             self._conclude(message, error)
             self._ledger.settle(grant, Failed.of(error))
             return
-        attempt = BrokerAttempt(
-            self._ledger,
-            grant,
-            request,
-            estimate,
-            lambda ended: self._shares.correct(delivery.queue, estimate, ended.runtime or 0),
-        )
+        attempt = BrokerAttempt(self._ledger, grant, request, estimate, partial(self._note_end, delivery, estimate))
+        attempt.is_ahead, attempt.queued = is_ahead, queued
         attempt.conclude, attempt.send_again = partial(self._conclude, message), partial(self._send_again, delivery)
         self._launcher.launch(attempt)
 

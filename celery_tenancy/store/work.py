@@ -137,9 +137,10 @@ def start(
     worker: Registration,
     longest: float,
     offers: Sequence[tuple[str, str, str]],
+    slots: int,
     settlements: Sequence[Settlement],
 ) -> Call:
-    return store.prepare("worker/start", (worker.id, longest * 1000, offers, _settlements(settlements)))
+    return store.prepare("worker/start", (worker.id, longest * 1000, offers, slots, _settlements(settlements)))
 
 
 def answers(call: Call) -> tuple[list[list[Any]], Announcements]:

@@ -16,7 +16,7 @@ from celery.utils.functional import noop
 from celery.worker import state
 
 from ..compat import private
-from ..model.outcomes import Cancelled, Died, Failed, Outcome, Returned
+from ..model.outcomes import Cancelled, Completed, Died, Failed, Outcome, Returned, Unstarted
 from ..store.work import Grant, Settlement
 from ..tasks import abort_channel
 from ..tasks.abort import PREEMPTED, REVOKED
@@ -105,6 +105,11 @@ class Ledger:
             self.is_urgent |= len(page) == PAGE and bool(self.unsettled)
         return page
 
+    @property
+    def has_unstarted(self) -> bool:
+        """Until Redis has those back, it would grant the tasks behind them."""
+        return any(type(settlement.outcome) is Unstarted for settlement, _ in self.unsettled.copy())
+
     @contextlib.contextmanager
     def settling(self, page: Page) -> Iterator[None]:
         """Goes around the script call that carries the page, and takes the page back if the call fails."""
@@ -133,6 +138,7 @@ class Ledger:
 class AttemptHandle:
     """An attempt, as the worker's main process sees it. Its ``on_`` methods are the pool's callbacks."""
 
+    is_ahead = False
     queued: Queued | None = None
 
     def __init__(
@@ -165,6 +171,8 @@ class AttemptHandle:
             self.is_over = True
             settlement = self.decide(outcome, seconds)
             self.ledger.unsettled.append((settlement, self.after_settling(outcome)))
+            if not (self.is_ahead and type(outcome) is Completed):
+                self.ledger.is_urgent = True
             self._charge(settlement)
             self.ledger.note(self.grant, settlement)
             self.ledger.on_end(self.request)

@@ -15,7 +15,7 @@ from celery.utils.functional import noop
 from kombu.exceptions import OperationalError
 from kombu.serialization import prepare_accept_content
 
-from ..model.outcomes import Completed, Failed, Postponed, Refiled, Returned, Unreadable, Unstarted
+from ..model.outcomes import Failed, Refiled, Returned, Unreadable, Unstarted
 from ..model.tenants import carried_tenant
 from ..sending.backlog import lane_of, rank_of
 from ..store import bodies, work
@@ -64,13 +64,12 @@ class RedisSource:
         self._dispatcher.wake()
 
     def has_work(self) -> bool:
-        return bool(self._ahead.claims) or self._woken or time.monotonic() >= self._claim_at
+        return self._woken or time.monotonic() >= self._claim_at
 
     def due_at(self, free: int) -> float:
         if self._ahead.claims and not (self._ledger.is_urgent or self._behind or self._asleep):
-            # The next ones are to arrive while these run, unless these would have to wait for that call.
-            would_wait = self._dispatcher.runs_inline or (self._ahead.is_far and not self._consumer.hub)
-            return self._not_before if self._has_more and self._ahead.runs_low and not would_wait else math.inf
+            runs_low = self._has_more and self._ahead.runs_low and self._dispatcher.can_overlap
+            return self._not_before if runs_low else math.inf
         if self._behind or (self._ledger.unsettled and not self.settled_elsewhere(free)):
             return self._not_before
         if free or self._asleep:
@@ -84,35 +83,28 @@ class RedisSource:
 
     def fill(self, free: int) -> None:
         if time.monotonic() >= self.due_at(free):
-            free = self._dispatcher.occupancy.portion(free)
-            ahead = self._ahead.room if self._dispatcher.active else 0
-            returns, page = self._ahead.returns, self._ledger.next_page()
-            if any(type(settlement.outcome) is Unstarted for settlement, _ in self._ledger.unsettled.copy()):
-                # Until Redis has these back, it would hand out the tasks behind them.
+            free, ahead = self._dispatcher.occupancy.portion(free), self._dispatcher.room_ahead(self)
+            self._ahead.note_call()
+            page = self._ledger.next_page()
+            if self._ledger.has_unstarted:
                 free = ahead = 0
             call = self._ask(free, ahead, page)
-            take = partial(self._take, call, free, ahead, page, time.monotonic(), returns)
-            self._dispatcher.pending.send(call, free, take)
+            self._dispatcher.pending.send(call, free, partial(self._take, call, free, ahead, page))
 
-    def _take(self, call: Call, free: int, ahead: int, page: Page, asked_at: float, returns: int) -> None:
+    def _take(self, call: Call, free: int, ahead: int, page: Page) -> None:
         claimed = self._receive(call, free + ahead, page)
         claims, short = claimed.claims, claimed.short
         self._has_more = ahead > 0 and len(claims) >= free + ahead
         if claims:
-            self._ahead.note_reply(asked_at)
-        if short:
             self._keep_ahead(claims[:short], claimed.parts)
-            if self._ahead.returns != returns:
-                # These were on their way while earlier ones went back.
-                self._ahead.give_back()
         if ahead and len(claims) > short:
             self._ahead.pause()
         self._dispatcher.grant_ahead(free - len(claims[short:]))
         for claim in claims[short:]:
             if claim.stale:
-                self._start(claim, self._note_end)
+                self._start(claim, False)
             else:
-                self._dispatcher.granted.append(partial(self._start, claim, self._note_end))
+                self._dispatcher.granted.append(partial(self._start, claim, False))
 
     def _keep_ahead(self, claims: list[Claim], parts: dict[str, float]) -> None:
         late_at, capacity = time.monotonic() + LATEST_SECONDS, self._dispatcher.occupancy.capacity
@@ -121,18 +113,9 @@ class RedisSource:
             tenant = claim.grant.tenant
             # The reply to a resend has no parts.
             width = math.ceil(capacity * parts.get(tenant, 1 / capacity))
-            start, give_back = partial(self._start, claim, self._note_short_end), partial(self._give_back, claim)
+            start, give_back = partial(self._start, claim, True), partial(self._ledger.settle, claim.grant, Unstarted())
             turns[tenant].append(Early(tenant, width, late_at, start, give_back))
-        self._ahead.add(turns.values())
-
-    def _give_back(self, claim: Claim) -> None:
-        self._ledger.settle(claim.grant, Unstarted())
-        self._note_unstarted()
-
-    def _note_unstarted(self) -> None:
-        self._ahead.pause()
-        # Some of the running ones may have turned out long. A renewal has those start to pay.
-        self._register()
+        self._ahead.receive(turns.values())
 
     def _ask(self, free: int, ahead: int, page: Page) -> Call:
         self._woken, self._claim_at = False, 0
@@ -163,7 +146,7 @@ class RedisSource:
             self._housekeeper.announce(heard)
         return claimed
 
-    def _start(self, claim: Claim, on_end: Callable[[Settlement], None], queued: Queued | None = None) -> None:
+    def _start(self, claim: Claim, is_ahead: bool, queued: Queued | None = None) -> None:
         grant, message = claim.grant, None
         try:
             packed = bodies.read(self._store, claim.body) if claim.body else claim.message
@@ -186,29 +169,16 @@ class RedisSource:
             return
         if claim.alone:
             self._dispatcher.occupancy.isolate(request)
-        attempt = AttemptHandle(self._ledger, grant, request, self._estimate, on_end)
-        attempt.queued = queued
+        attempt = AttemptHandle(self._ledger, grant, request, self._estimate, self._note_end)
+        attempt.is_ahead, attempt.queued = is_ahead, queued
         if claim.preemptible:
             self.on_preemptible()
         self._launcher.launch(attempt)
 
-    def _note_short_end(self, settlement: Settlement) -> None:
-        if type(settlement.outcome) is Unstarted:
-            self._ledger.is_urgent = True
-            self._note_unstarted()
-            self._ahead.give_back()
-            return
-        self._estimate += ((settlement.runtime or 0) - self._estimate) / 8
-        self._ahead.note_end()
-        if type(settlement.outcome) is not Completed:
-            self._ledger.is_urgent = True
-            if type(settlement.outcome) is Postponed:
-                # What it waits for may hold the others back too.
-                self._ahead.give_back()
-
     def _note_end(self, settlement: Settlement) -> None:
-        self._note_short_end(settlement)
-        self._ledger.is_urgent = True
+        if type(settlement.outcome) is not Unstarted:
+            self._estimate += ((settlement.runtime or 0) - self._estimate) / 8
+        self._ahead.note_end(settlement.outcome)
 
     def _reject(self, claim: Claim, message: Any, error: Exception) -> None:
         if message is None:

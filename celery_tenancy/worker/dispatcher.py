@@ -16,6 +16,7 @@ from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 
 from ..compat import private
+from ..model.errors import FormatError
 from ..store.connection import Call
 from .children import Children
 from .occupancy import LATEST_SECONDS, Ahead, Occupancy
@@ -90,7 +91,7 @@ class Dispatcher:
     """
 
     def __init__(self, consumer: Any) -> None:
-        self._pool = consumer.pool
+        self._pool, self._hub = consumer.pool, consumer.hub
         self.runs_inline = isinstance(self._pool, SoloPool)
         self.has_children = isinstance(self._pool, PreforkPool)
         self.children = Children(consumer) if self.has_children and consumer.hub else None
@@ -216,7 +217,7 @@ class Dispatcher:
 
     def finish_call(self) -> None:
         """Ends the call that is under way. Once the dispatcher is inactive, what it granted goes back."""
-        with contextlib.suppress(OperationalError):
+        with contextlib.suppress(OperationalError, FormatError):
             self.pending.finish()
         self.ahead.give_back()
         self._start_granted()
@@ -240,6 +241,16 @@ class Dispatcher:
             early.start()
         return max(self._due_at() - time.monotonic(), 0)
 
+    def room_ahead(self, asking: Source) -> int:
+        """One source's flood must not keep every slot from the other."""
+        has_rival = any(source is not asking and source.has_work() for source in self.sources)
+        return self.ahead.room if self.active and not has_rival else 0
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether tasks that were claimed ahead go on starting while a call fetches the next ones."""
+        return not (self.runs_inline or (self.ahead.is_far and not self._hub))
+
     def grant_ahead(self, most: int) -> None:
         if self.runs_inline and self.ahead.claims and not self._flusher_watches:
             self._flusher_watches = True
@@ -260,7 +271,7 @@ class Dispatcher:
 
     def _fill(self) -> None:
         if self._ordinary and (share := self._free):
-            if any(source.has_work() for source in self.sources):
+            if self.ahead.claims or any(source.has_work() for source in self.sources):
                 self._odd_slot ^= share % 2
                 share = (share + self._odd_slot) // 2
             self._start_ordinary(share)

@@ -77,6 +77,7 @@ def _run_queued(attempt: AttemptHandle, queued: Queued, args: tuple[Any, ...]) -
         # With no time left, this raises ValueError.
         queued.seats.get(timeout=queued.late_at - time.monotonic())
     except (Empty, ValueError):
+        queued.give_all_back()
         return Report(None, Unstarted(), None)
     try:
         attempt.on_accepted(os.getpid(), time.monotonic())

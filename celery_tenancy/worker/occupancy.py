@@ -14,9 +14,11 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from celery.concurrency.thread import TaskPool as ThreadPool
+from celery.utils.functional import noop
 
 from ..app.extension import extension_of
 from ..compat import private
+from ..model.outcomes import Outcome, Postponed, Unstarted
 
 #: In milliseconds. A task this short costs less than the call to Redis that fetches it.
 TINY = 1
@@ -50,6 +52,8 @@ class Queued(NamedTuple):
     late_at: float
     #: It shares the free slots with the others that wait there.
     part_of_slot: float
+    #: If it is late, those behind it must not start before it.
+    give_all_back: Callable[[], None]
 
 
 class Occupancy:
@@ -122,9 +126,9 @@ class Ahead:
         self.claims: deque[Early] = deque()
         #: When the latest tasks ended, by the monotonic clock less the time ``_waited`` for Redis.
         self._ends: deque[float] = deque(maxlen=MOST)
-        self._waited = self._ended_at = self._round_trip = self._not_before = 0.0
-        #: How often they have been given back.
-        self.returns = 0
+        self._waited = self._ended_at = self._asked_at = self._round_trip = self._not_before = 0.0
+        self._has_given_back = False
+        self.on_unstarted: Callable[[], None] = noop
         self._half = 0
         #: What gives back each of those in a thread pool's own queue.
         self.queued: deque[Callable[[], None]] = deque()
@@ -141,15 +145,19 @@ class Ahead:
         # One or two tasks are no flood.
         return max(pace - len(self.claims), 0) if pace > 2 else 0
 
-    def note_end(self) -> None:
+    def note_end(self, outcome: Outcome) -> None:
+        if type(outcome) is Unstarted:
+            self.pause()
+            self.on_unstarted()
+            return
         self._ended_at = time.monotonic()
         self._ends.append(self._ended_at - self._waited)
+        if type(outcome) is Postponed:
+            # What it waits for may hold the others back too.
+            self.give_back()
 
-    def note_reply(self, asked_at: float) -> None:
-        """Far from Redis, a flood would otherwise look like a trickle."""
-        now = time.monotonic()
-        self._waited += now - max(asked_at, self._ended_at)
-        self._round_trip = min(now - asked_at, PACE_SECONDS)
+    def note_call(self) -> None:
+        self._asked_at, self._has_given_back = time.monotonic(), False
 
     @property
     def is_far(self) -> bool:
@@ -166,10 +174,17 @@ class Ahead:
         except IndexError:
             return math.inf
 
-    def add(self, turns: Iterable[list[Early]]) -> None:
-        """The tenants take turns, so that each has something to start within its width."""
+    def receive(self, turns: Iterable[list[Early]]) -> None:
+        """For each reply that grants any task. Tenants take turns, so that each has some to start within its width."""
+        now = time.monotonic()
+        # Far from Redis, a flood would otherwise look like a trickle.
+        self._waited += now - max(self._asked_at, self._ended_at)
+        self._round_trip = min(now - self._asked_at, PACE_SECONDS)
         self.claims.extend(filter(None, chain.from_iterable(zip_longest(*turns))))
         self._half = len(self.claims) // 2
+        if self._has_given_back:
+            # These were on their way meanwhile, and would overtake the earlier ones.
+            self.give_back()
 
     def pause(self) -> None:
         """Other work has come, which needs real slots and must not wait for them."""
@@ -202,7 +217,7 @@ class Ahead:
         with contextlib.suppress(IndexError):
             while early := self.claims.popleft():
                 if early.tenant not in terms:
-                    terms[early.tenant] = Queued(SimpleQueue(), self._queued_late_at, part_of_slot)
+                    terms[early.tenant] = Queued(SimpleQueue(), self._queued_late_at, part_of_slot, self.give_back)
                     for _ in range(early.width - running.count(early.tenant)):
                         terms[early.tenant].seats.put(None)
                 starts.append(partial(early.start, terms[early.tenant]))
@@ -210,10 +225,11 @@ class Ahead:
 
     def give_back(self) -> None:
         """The last go first, so that none that starts meanwhile overtakes one that has gone back."""
-        self.returns += 1
+        self._has_given_back = True
         with contextlib.suppress(IndexError):
             while True:
                 self.claims.pop().give_back()
+                self.note_end(Unstarted())
         with contextlib.suppress(IndexError):
             while True:
                 self.queued.pop()()

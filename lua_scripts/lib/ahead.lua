@@ -11,7 +11,7 @@ local ahead = { LATEST = LATEST }
 -- A lane that a gate has held lately needs all that the gate allows.
 function ahead.suits_lane(queue, flow, lane)
   return (flow.estimate or queue.estimate) < SHORT
-    and not (lane.kind or lane.turn or queue.sides or store.upgrading)
+    and not (lane.kind == 'alone' or lane.held > 0 or lane.turn or queue.sides or store.upgrading)
     and not (lane.woken_at and store.now - lane.woken_at < MINUTE)
     and not (queue.limits and queue.limits.pause_on_error)
 end

@@ -185,7 +185,7 @@ function attempts.settle(worker, settlements, crowd)
       if job.ahead then tally_ahead(tally, job, occupied) end
       if name == 'Unstarted' then
         if job.rates then tally_unstarted(tally, job) end
-        if lane.cleared_at and lane.cleared_at >= job.started then settlements[index][3] = 'Cancelled' end
+        if lane.cleared_at and lane.cleared_at >= job.started then jobs.note(number, job, 'revoked', true) end
       end
       if not is_plain then release(worker, number, job, lane, tally, runtime) end
       job.worker, job.ticket, job.started, job.group, job.ahead, job.rates = nil, nil, nil, nil, nil, nil

@@ -51,6 +51,10 @@ function endings.revoke_reaches(job)
   return lapses.get('v' .. mark) == '' or lapses.get('vof:' .. redis.sha1hex(lanes.find(job.lane).tenant) .. mark)
 end
 
+function endings.cancel_message(number, verdict)
+  lapses.put('n' .. number, store.now + BROKER_MEMORY, verdict)
+end
+
 -- Cancels a job, whatever state it is in.
 function endings.withdraw(number, job, verdict)
   if job.worker then
@@ -63,7 +67,7 @@ function endings.withdraw(number, job, verdict)
   lanes.remove(lane, number, job)
   jobs.unindex(number, job, lane)
   endings.cancel(number, job, lane, verdict)
-  if lane.kind == 'broker' then lapses.put('n' .. number, store.now + BROKER_MEMORY, verdict) end
+  if lane.kind == 'broker' then endings.cancel_message(number, verdict) end
   if lane.kind == 'broker' and store.upgrading then require('migrate.jobs').withdraw_message(number) end
 end
 

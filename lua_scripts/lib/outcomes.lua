@@ -69,7 +69,10 @@ function outcomes.Cancelled(number, job, lane, outcome)
 end
 
 local function put_back(number, job, lane)
-  if job.extra.revoked then return outcomes.Cancelled(number, job, lane) end
+  if job.extra.revoked then
+    if lane.kind == 'broker' then require('lib.endings').cancel_message(number, 'revoked') end
+    return outcomes.Cancelled(number, job, lane)
+  end
   if job.extra.alone and lane.kind ~= 'alone' then lane = lanes.make(lane.id .. '\0alone', lane, 'alone') end
   job.lane = lane.id
   jobs.save(number, job)

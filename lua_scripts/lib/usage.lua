@@ -6,12 +6,15 @@ local records, store, rules = require('lib.records'), require('lib.store'), requ
 
 local call, DAY, NAMES = redis.call, 86400000, records.prefix .. 'usage_names'
 
+local numbers = {}
+
 local function number_of(name)
-  local number = call('HGET', NAMES, name)
+  local number = numbers[name] or call('HGET', NAMES, name)
   if not number then
     number = tostring(call('HLEN', NAMES))
     call('HSET', NAMES, name, number)
   end
+  numbers[name] = number
   return number
 end
 

@@ -2,20 +2,26 @@
 -- Settles a worker's finished attempts, then admits messages that it took from the broker.
 -- A refusal books nothing. A resend gets the same answers, and charges nothing twice.
 --
--- request: { worker, longest countdown, offers, settlements }
---   offers  { job, task id, ticket }
+-- request: { worker, longest countdown, offers, free slots, settlements }
+--   offers  { job, task id, ticket }; those beyond the free slots are admitted only as `lib.ahead` allows
 -- Returns { answers, holds, pauses }. An answer is one of
 --   { 'run', queue, tenant, tier, admitted at, wait for a worker, wait for a limit, RetryAfters so far }
+--   { 'ahead', ... }                      the same, for one that may wait for a slot
+--   { 'wait' }                            offer it again, once it has a slot
 --   { 'later', queue, tier, countdown }   publish it again
 --   { 'keep', countdown }                 offer it again, without publishing
 --   { 'file' }, { 'cancelled', verdict }, { 'duplicate' }
-local records, store, lapses = require('lib.records'), require('lib.store'), require('lib.lapses')
+local records = require('lib.records')
+
+local worker_id, longest, offers, free, settlements = unpack(cmsgpack.unpack(ARGV[1]))
+records.prefetch(records.meta, { 'format', 'store', 'offset', 'stopped_at', 'retention', 'w' .. worker_id })
+
+local store, lapses = require('lib.store'), require('lib.lapses')
 local workers, tenants = require('lib.workers'), require('lib.tenants')
 local queues, policies, states = require('lib.queues'), require('lib.policies'), require('lib.gate_states')
 local admission, gates_of, lanes = require('lib.admission'), require('lib.gates').of, require('lib.lanes')
 local jobs, attempts = require('lib.jobs'), require('lib.attempts')
 
-local worker_id, longest, offers, settlements = unpack(cmsgpack.unpack(ARGV[1]))
 local min, max, now, NONE = math.min, math.max, store.now, {}
 
 -- A task that is back in its place and finds the gate about to open does not go round again.
@@ -74,10 +80,19 @@ end
 
 local function run(job, lane, tier, back_at)
   local for_worker, for_limit = attempts.waits(job, back_at)
-  return { 'run', lane.queue, lane.tenant, tier, job.started, for_worker, for_limit, job.extra.postponed or 0 }
+  local how = job.ahead and 'ahead' or 'run'
+  return { how, lane.queue, lane.tenant, tier, job.started, for_worker, for_limit, job.extra.postponed or 0 }
 end
 
-local function answer(worker, number, id, ticket)
+local function admit_ahead(queue, lane, job, gates)
+  local ahead = require('lib.ahead')
+  return ahead.suits_lane(queue, (tenants.of(lane)), lane) and ahead.suits_job(job) and ahead.admit(gates, 1) == 1
+end
+
+-- No offer overtakes one that has to wait for a slot.
+local has_waiter = false
+
+local function answer(worker, is_ahead, number, id, ticket)
   local job = jobs.find(number) or store.upgrading and require('migrate.jobs').pull(number)
   if not job or job.id ~= id or not job.lane then return answer_for_missing(number, id) end
   local lane, extra = lanes.open(job.lane), job.extra
@@ -113,21 +128,34 @@ local function answer(worker, number, id, ticket)
   end
 
   local gates = gates_of(lane, job)
-  local shut, reason, wait = admission.admit(gates, 1)
-  if shut then return refuse(number, job, lane, shut, reason, wait) end
+  if not is_ahead then
+    local shut, reason, wait = admission.admit(gates, 1)
+    if shut then return refuse(number, job, lane, shut, reason, wait) end
+  elseif has_waiter or not admit_ahead(queue, lane, job, gates) then
+    has_waiter = true
+    return { 'wait' }
+  end
   lanes.remove(lane, number, job)
   local back_at = extra.back_at
   if back_at then
     extra.back_at, extra.refusals, extra.refused_at, extra.refused_by = nil, nil, nil, nil
   end
-  attempts.begin(worker, ticket, number, job, attempts.occupy(worker, lane, gates, 1))
+  attempts.begin(worker, ticket, number, job, attempts.occupy(worker, lane, gates, 1, is_ahead))
+  job.ahead = is_ahead or nil
   return run(job, lane, tier, back_at)
 end
 
 local worker, answers = workers.open(worker_id), {}
 if worker and settlements[1] then attempts.settle(worker, settlements) end
+if offers[1] then
+  local fields = {}
+  for index = 1, #offers do
+    fields[index] = 'j' .. offers[index][1]
+  end
+  records.prefetch(records.work, fields)
+end
 for index, offer in ipairs(offers) do
-  answers[index] = worker and answer(worker, unpack(offer)) or { 'keep', SHORT_WAIT }
+  answers[index] = worker and answer(worker, index > free, unpack(offer)) or { 'keep', SHORT_WAIT }
 end
 if states.due[1] then require('lib.agenda').catch_up(8) end
 records.commit()

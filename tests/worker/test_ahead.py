@@ -25,8 +25,9 @@ def add_tasks(project):
 
     task("short")
     task("once", max_deliveries=1)
-    task("unique", unique=ct.Unique())
-    task("preemptible", preemptible=True)
+    if project.config.get("tenancy_backlog") != "broker":
+        task("unique", unique=ct.Unique())
+        task("preemptible", preemptible=True)
     task("daily", limits=[ct.RateLimit("1000000/day")])
     task("smooth", limits=[ct.RateLimit("100000/s", algorithm="smooth")])
     task("capped", limits=[ct.ConcurrencyLimit(8)])

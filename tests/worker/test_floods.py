@@ -28,7 +28,8 @@ def add_tasks(project):
                 time.sleep(0.005)
 
     project.task(name="tiny", base=ct.TenantTask, bind=True)(body)
-    project.task(name="in_order", base=ct.TenantTask, bind=True, ordered=ct.Ordered(by="key"))(body)
+    if project.config.get("tenancy_backlog") != "broker":
+        project.task(name="in_order", base=ct.TenantTask, bind=True, ordered=ct.Ordered(by="key"))(body)
     project.task(name="ordinary", bind=True)(body)
     if project.config.get("hears"):
         signals.task_received.connect(lambda request, **_: project.note("received", id=request.id), weak=False)

@@ -28,7 +28,7 @@ MUTANTS = [
         {"outcomes.Unstarted = put_back": "function outcomes.Unstarted(...) outcomes.Returned(...) end"},
         GO_BACK,
     ),
-    Mutant("ahead: RetryAfter holds none back", {"type(settlement.outcome) is Postponed": "False"}, GO_BACK),
+    Mutant("ahead: RetryAfter holds none back", {"type(outcome) is Postponed": "False"}, GO_BACK),
     Mutant(
         "ahead: the solo pool keeps them behind a long task",
         {"self.ahead.give_back() for source in self.sources:": "for source in self.sources:"},
@@ -75,6 +75,68 @@ MUTANTS = [
         "ahead: a long task pays only at its end",
         {"now - job.started > NOT_SHORT": "false"},
         "test_a_task_that_turns_out_long_pays_as_it_goes",
+    ),
+    Mutant(
+        "ahead: those on their way overtake",
+        {"if self._has_given_back:": "if False:"},
+        "test_those_on_their_way_do_not_overtake_those_that_go_back",
+    ),
+    Mutant(
+        "ahead: a claim overtakes those that Redis has yet to get back",
+        {"return any(type(settlement.outcome) is Unstarted": "return any(False"},
+        (
+            "test_none_is_overtaken_while_they_go_back_in_several_calls",
+            "test_those_that_cannot_start_keep_their_places",
+        ),
+    ),
+    Mutant(
+        "ahead: a wait for Redis counts as slowness",
+        {"self._waited += now - max(self._asked_at, self._ended_at)": ""},
+        "test_many_share_a_call_far_from_redis_too",
+    ),
+    Mutant(
+        "broker ahead: nothing is admitted",
+        {
+            "self._pick(free, self._dispatcher.room_ahead(self))": "self._pick(free, 0)",
+            "FEWEST_AHEAD = 8": "FEWEST_AHEAD = 99",
+        },
+        "test_many_share_a_call",
+    ),
+    Mutant(
+        "broker ahead: any task is admitted",
+        {"elseif has_waiter or not admit_ahead(queue, lane, job, gates) then": "elseif admission.admit(gates, 1) then"},
+        "test_one_that_could_be_harmed_waits_for_a_slot",
+    ),
+    Mutant(
+        "broker ahead: one that waits for a slot is overtaken",
+        {"has_waiter = true": ""},
+        "test_one_that_could_be_harmed_waits_for_a_slot",
+    ),
+    Mutant(
+        "broker ahead: a clear is forgotten",
+        {"if lane.kind == 'broker' then require('lib.endings').cancel_message(number, 'revoked') end": ""},
+        "test_a_clear_reaches_them_for_good",
+    ),
+    Mutant(
+        "broker ahead: a flood keeps the Redis backlog out",
+        {"if self.active and not has_rival else 0": "if self.active else 0"},
+        "test_a_flood_leaves_room_for_what_waits_in_redis",
+    ),
+    Mutant(
+        "get: the members are read after each message",
+        {"if result.on_ready.ready or time.monotonic() >= ask_at:": "if True:"},
+        "test_the_members_are_not_read_again_after_each_message",
+    ),
+    Mutant(
+        "get: a member's failure goes unheard",
+        {'if meta["status"] in states.PROPAGATE_STATES:': "if False:"},
+        "test_a_members_error_is_raised_as_soon_as_it_is_heard[False]",
+        stalls=True,
+    ),
+    Mutant(
+        "get: the members are not read at the end",
+        {"if result.on_ready.ready or time.monotonic()": "if time.monotonic()"},
+        "test_a_members_error_is_raised_as_soon_as_it_is_heard[True]",
     ),
     Mutant(
         "precedent: other options follow it", {"and precedent.shape == shape": ""}, "test_it_makes_the_same_message"
