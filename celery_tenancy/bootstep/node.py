@@ -7,6 +7,7 @@ Threads, and the state that each owns:
 - The lease: its own connection to Redis, the watchdog and preemption. It never waits for a thread or the broker.
 - The housekeeper: results, signals, changes of policy, timings, and reports while the loop cannot make them.
 - Adoption: messages on their way from the broker to Redis.
+- The broker watch, on the solo pool: the broker's channel, while a task has the loop.
 - The listeners, for Redis's notices, for revokes and, where tasks run in this process, for aborts. They own nothing.
 
 The ledger is the one thing that they share. All else passes between them through deques.
@@ -151,7 +152,14 @@ class Node:
 
     @property
     def routines(self) -> tuple[Routine, ...]:
-        parts = self.lease, self.adoption, self.housekeeper, self._preemption, self._timings
+        parts = (
+            self.lease,
+            self.adoption,
+            self.housekeeper,
+            self._preemption,
+            self._timings,
+            self.dispatcher.broker_watch,
+        )
         return self.dispatcher.pump, self.dispatcher.flusher, self.upgrading, *(part.routine for part in parts)
 
     def start(self, *, threads: bool = True) -> None:
@@ -184,6 +192,8 @@ class Node:
         self.lease.routine.start_thread(self._preemption.routine, native=True)
         self.housekeeper.routine.start_thread(self.dispatcher.flusher, self._timings.routine, self.upgrading)
         self.adoption.routine.start_thread()
+        if self.dispatcher.runs_inline:
+            self.dispatcher.broker_watch.routine.start_thread()
         if not consumer.hub:
             self.dispatcher.pump.start_thread()
         listening = [partial(listeners.hear_notices, self._store, self.worker.id, self.notice_handlers)]

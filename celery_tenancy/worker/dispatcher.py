@@ -21,6 +21,7 @@ from ..store.connection import Call
 from .children import Children
 from .occupancy import LATEST_SECONDS, Ahead, Occupancy
 from .routine import Routine
+from .solo import BrokerWatch
 
 #: After this, the reply is waited for outright, and so under the socket's timeout.
 OVERDUE_SECONDS = 5
@@ -113,7 +114,10 @@ class Dispatcher:
         #: Whether tasks may wait in a thread pool's queue.
         self.may_queue: Callable[[], bool] = lambda: False
         self._flusher_watches = False
-        self.pump = Routine("The tenancy dispatcher", self._pump)
+        self.broker_watch = BrokerWatch(consumer)
+        holds_up_loop = self.runs_inline and consumer.hub
+        pump = partial(self.broker_watch.during, self._pump) if holds_up_loop else self._pump
+        self.pump = Routine("The tenancy dispatcher", pump)
         self.pending = PendingCall(consumer.hub, self.pump.run_on_hub, waits=self.runs_inline)
         self.flusher = Routine("The tenancy flusher", self._flush_for_loop)
 
