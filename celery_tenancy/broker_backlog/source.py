@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 PAGE = 50
 #: Fewer are not worth a call of their own.
 FEWEST_AHEAD = 8
+#: A queue that has delivered a message within this time is taken to have more.
+SUPPLY_SECONDS = 0.25
 POLL_SECONDS, SWEEP_SECONDS = 0.1, 60
 
 
@@ -67,6 +69,9 @@ class BrokerSource:
         #: Admitted ahead, and not started after all. The last in order comes first.
         self._unstarted: deque[Delivery] = deque()
         self._ahead = dispatcher.ahead
+        self._supplied_at: dict[str, float] = {}
+        #: The last pick stopped early, and another would too until a message comes or a slot is free.
+        self._is_stuck = False
         self._outbound: deque[Delivery] = deque()
         self._tickets = itertools.count()
         self._poll_at = self._not_before = 0.0
@@ -132,7 +137,7 @@ class BrokerSource:
     def _offer_at(self, free: int) -> float:
         """While tasks are tiny, a call to Redis waits for a message for each free slot."""
         dispatcher = self._dispatcher
-        if not (free or (self._ahead.claims and dispatcher.can_overlap)):
+        if not (free or (self._ahead.claims and dispatcher.can_overlap and not self._is_stuck)):
             return math.inf
         ready = len(self._arrivals) + len(self._unstarted) + sum(map(len, self._holding.ready.values()))
         if not free:
@@ -174,6 +179,7 @@ class BrokerSource:
             delivery = self._arrivals.popleft()
             self._shares.weigh(delivery.queue, self._weight_of(delivery.queue))
             self._holding.add(delivery)
+            self._supplied_at[delivery.queue], self._is_stuck = time.monotonic(), False
 
     def fill(self, free: int) -> None:
         if time.monotonic() < self._not_before:
@@ -214,8 +220,12 @@ class BrokerSource:
     def _pick(self, free: int, ahead: int) -> list[tuple[Delivery, float]]:
         ready = self._holding.ready
         picked: list[tuple[Delivery, float]] = []
+        self._is_stuck = False
+        supplying = {name for name, at in self._supplied_at.items() if time.monotonic() - at < SUPPLY_SECONDS}
         while len(picked) < min(free + ahead, PAGE):
-            names = [name for name, queue in ready.items() if queue]
+            # What one queue has prefetched must not go ahead of what another is about to get.
+            awaited = supplying if len(picked) >= free else ()
+            names = [name for name, queue in ready.items() if queue or name in awaited]
             if not names:
                 if len(picked) < free:
                     self._shares.forgive()
@@ -224,8 +234,9 @@ class BrokerSource:
                 first = min(map(self._position, names))
                 names = [name for name in names if self._position(name) == first]
             queue = ready[self._shares.next_of(names)]
-            if queue[0].ticket and len(picked) >= free:
-                # A lost reply may have admitted it to start at once.
+            # A lost reply may have admitted one with a ticket to start at once.
+            if not queue or (queue[0].ticket and len(picked) >= free):
+                self._is_stuck = True
                 break
             delivery = queue.popleft()
             # It keeps its ticket through a failed call, so that a lost reply charges nothing twice.

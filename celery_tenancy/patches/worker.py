@@ -77,6 +77,14 @@ def drain_tasks(original: Original, _consumer: Any, **options: Any) -> None:
         original(**{**options, "timeout": 0.01})
 
 
+def drain_or_restart(original: Original, consumer: Any, **options: Any) -> None:
+    """Once a write has found the connection broken, kombu opens a new one unasked, on which nothing is consumed."""
+    connection = consumer.task_consumer.channel.connection
+    if not (connection and connection.connected):
+        raise ConnectionResetError("The connection to the broker is closed.")
+    original(**options)
+
+
 def drain_events(original: Original, consumer: Any, **options: Any) -> None:
     """Celery 5.7 waits 100 ms on the events' connection after each message from the other."""
     # A publisher that awaits its confirmation reads the same socket, and gevent allows one reader.
@@ -98,6 +106,10 @@ def disables_prefetch(consumer: Any) -> bool:
 
 def blocks_on_redis(consumer: Any) -> bool:
     return not consumer.hub and is_redis(consumer.connection)
+
+
+def blocks_on_amqp(consumer: Any) -> bool:
+    return not consumer.hub and consumer.connection.transport.driver_type == "amqp"
 
 
 def blocks_on_events(consumer: Any) -> bool:

@@ -188,6 +188,7 @@ function attempts.settle(worker, settlements, crowd)
         if lane.cleared_at and lane.cleared_at >= job.started then jobs.note(number, job, 'revoked', true) end
       end
       if not is_plain then release(worker, number, job, lane, tally, runtime) end
+      job.was_ahead = job.ahead
       job.worker, job.ticket, job.started, job.group, job.ahead, job.rates = nil, nil, nil, nil, nil, nil
       if name == 'Completed' and not job.extra.retry_job then
         tally.completed = tally.completed + 1

@@ -129,14 +129,19 @@ local function died_in_broker(number, job, lane)
     job.extra.checkpoint = nil
     require('lib.lapses').put('@checkpoint:' .. number, store.now + require('lib.endings').BROKER_MEMORY, '')
   end
-  finished.add(job.id, '', lane, 'FAILED')
+  -- One that was admitted ahead has more likely succeeded, or not started.
+  if not job.was_ahead then finished.add(job.id, '', lane, 'FAILED') end
   jobs.unindex(number, job, lane)
   jobs.erase(number, job)
 end
 
 -- Only a death alone shows a job to be the cause, so only that can fail it, unless it may start just once.
 function outcomes.Died(number, job, lane, _, crowd)
-  if lane.kind == 'broker' then return died_in_broker(number, job, lane) end
+  if lane.kind == 'broker' then
+    if job.deliveries > 1 then return died_in_broker(number, job, lane) end
+    -- The broker may not have had its acknowledgement yet.
+    require('lib.endings').cancel_message(number, 'lost')
+  end
   local deaths, was_alone = (job.extra.deaths or 0) + 1, crowd == 1 or job.extra.alone
   jobs.note(number, job, 'deaths', deaths)
   if not job.extra.revoked and deaths >= job.deliveries and (was_alone or job.deliveries == 1) then

@@ -72,6 +72,7 @@ local function answer_for_missing(number, id)
   local verdict = lapses.get('n' .. number)
   -- The mark outlives this answer only for the sake of a resend.
   if verdict then lapses.put('n' .. number, now + RESEND_MEMORY, verdict) end
+  if verdict == 'lost' then return { 'duplicate' } end
   if verdict or lapses.get('vid:' .. id) == '' then return { 'cancelled', verdict or 'revoked' } end
   local record = require('lib.finished').read(id)
   if not record or record.number ~= number then return require('migrate.jobs').answer(number, id) or { 'file' } end

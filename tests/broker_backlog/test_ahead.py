@@ -11,7 +11,7 @@ from celery_tenancy.worker import attempts
 from tests.conftest import rabbit
 from tests.harness.processes import until
 from tests.harness.proxy import LossyProxy
-from tests.harness.simulation import skip_ahead, stop_clock
+from tests.harness.simulation import LONG_LEASE, ScriptWorker, skip_ahead, stop_clock
 from tests.worker import test_ahead, test_floods
 from tests.worker.test_ahead import SHORT, eager_worker, in_full_swing, running, send
 from tests.worker.test_floods import flood, labels_in_the_end
@@ -22,26 +22,35 @@ on_each_broker = pytest.mark.parametrize("backlog", ["broker", rabbit("classic")
 @pytest.fixture
 def fleet(make_fleet):
     config = {"result_backend": None, "tenancy_backlog": "broker", "tenancy_status_ttl": 1}
+    config["tenancy_tier_resolver"] = "tests.project:tier_from_name"
     fleet = make_fleet(extend=f"{test_ahead.__name__}:add_tasks", **config)
     stop_clock(fleet.app)
     return fleet
 
 
 @pytest.fixture
-def supplied_worker(fleet, monkeypatch):
-    """Makes a worker to which the broker has delivered all of its messages."""
-
-    def make():
-        worker = eager_worker(fleet)
-        monkeypatch.setattr(source, "time", worker.driver.clock)
-        queue = extension_of(fleet.app).queues.declaration("celery.free")(connection.default_channel)
-        for message in iter(queue.get, None):
+def deliver(fleet):
+    def deliver(worker, tier, most):
+        queue = extension_of(fleet.app).queues.declaration(f"celery.{tier}")(connection.default_channel)
+        for message in itertools.islice(iter(queue.get, None), most):
             message.tenancy_queue = queue.name
             worker.node.broker.receive(message)
-        return worker
 
     with fleet.app.connection() as connection:
-        yield make
+        yield deliver
+
+
+@pytest.fixture
+def supplied_worker(fleet, deliver, monkeypatch):
+    """Makes a worker to which the broker has delivered the free tier's messages."""
+
+    def make(most=None):
+        worker = eager_worker(fleet)
+        monkeypatch.setattr(source, "time", worker.driver.clock)
+        deliver(worker, "free", most)
+        return worker
+
+    return make
 
 
 def test_many_share_a_call(fleet, supplied_worker):
@@ -98,6 +107,36 @@ def test_a_flood_leaves_room_for_what_waits_in_redis(make_fleet, fleet, supplied
     worker.claim(0, [worker.settlement(claim, seconds=SHORT) for claim in started])
     started += worker.run(150, slots=2, seconds=lambda claim: SHORT)
     assert "once" in {claim.task for claim in started}
+
+
+def test_a_small_prefetch_does_not_even_out_the_weights(fleet, supplied_worker, deliver):
+    send(fleet.short, 400, "free-1")
+    send(fleet.short, 600, "pro-1")
+    worker = supplied_worker(16)
+    deliver(worker, "pro", 16)
+    claims = worker.run(
+        600, slots=4, seconds=lambda claim: SHORT, on_start=lambda claim: deliver(worker, claim.tier, 1)
+    )
+    tiers = Counter(claim.tier for claim in claims)
+    assert tiers["pro"] / tiers["free"] == pytest.approx(5, rel=0.15)
+
+
+def test_one_whose_end_a_dead_worker_had_yet_to_report_has_not_failed(fleet, supplied_worker):
+    send(fleet.short, 200)
+    worker = supplied_worker()
+    claims, ids = in_full_swing(fleet, worker), []
+    while not ids:
+        claims = worker.claim(2, [worker.settlement(claim, seconds=SHORT) for claim in claims])
+        ids = [claim.id for claim in claims if claim.attempt.is_ahead]
+        assert claims
+    for claim in claims:
+        worker.settlement(claim, seconds=SHORT)()
+    heir = ScriptWorker(fleet.app)
+    for _ in range(4):
+        skip_ahead(worker.store, LONG_LEASE / 2)
+        heir.renew()
+        assert "FAILED" not in {getattr(fleet.tenancy.status(each), "state", None) for each in ids}
+    assert running(fleet) == 0
 
 
 @pytest.fixture

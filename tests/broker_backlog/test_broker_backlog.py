@@ -9,7 +9,8 @@ from collections import Counter
 from urllib.parse import urlsplit
 
 import pytest
-from celery import group
+from billiard.exceptions import WorkerLostError
+from celery import group, signals
 from celery.exceptions import Reject
 
 from celery_tenancy import TenancyError, TenantTask
@@ -295,3 +296,39 @@ def test_a_sender_that_reconnects_declares_its_queue_again(any_fleet, backlog):
         producer.connection.connection.sock.shutdown(socket.SHUT_RDWR)
         result = fleet.keyed.apply_async(["acme"], producer=producer)
     assert peek(fleet, "free").headers["id"] == result.id
+
+
+def test_a_task_with_one_delivery_does_not_start_again_though_its_message_comes_back(any_fleet):
+    # The solo pool acknowledges a message only after its task.
+    fleet = any_fleet(other={"max_deliveries": 1}, tenancy_lease=1, broker_transport_options={"visibility_timeout": 1})
+    result = fleet.other.delay("once", gate="never")
+    worker = fleet.worker(pool="solo")
+    fleet.wait("start")
+    worker.kill()
+    fleet.worker()
+    with pytest.raises(WorkerLostError):
+        result.get(PATIENCE)
+    assert fleet.work.delay("next").get(PATIENCE) == "next"
+    assert fleet.labels("start") == ["once", "next"]
+    assert fleet.tenancy.status(result.id).state == "FAILED"
+
+
+def break_connection(project):
+    def on_received(sender, **_):
+        signals.task_received.disconnect(on_received)
+        connection = sender.connection.connection
+        connection.sock.shutdown(socket.SHUT_RDWR)
+        with pytest.raises(BrokenPipeError):
+            connection.send_heartbeat()
+
+    signals.task_received.connect(on_received, weak=False)
+
+
+@pytest.mark.patch("connection.drain_events")
+def test_gevent_consumes_again_after_a_write_found_the_connection_broken(any_fleet, backlog):
+    if "broker_url" not in backlog:
+        pytest.skip("Only AMQP's client reconnects unasked.")
+    fleet = any_fleet()
+    fleet.worker(pool="gevent", extend=f"{__name__}:break_connection")
+    assert fleet.plain.delay("first").get(PATIENCE) == "first"
+    assert fleet.work.delay("second").get(PATIENCE) == "second"

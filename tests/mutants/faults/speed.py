@@ -123,6 +123,17 @@ MUTANTS = [
         "test_a_flood_leaves_room_for_what_waits_in_redis",
     ),
     Mutant(
+        "broker ahead: the prefetch sets the shares",
+        {"if queue or name in awaited]": "if queue]"},
+        "test_a_small_prefetch_does_not_even_out_the_weights",
+    ),
+    Mutant(
+        "solo: a message lies unread behind a task",
+        {"channel.qos.append(message, message.delivery_tag)": ""},
+        "test_a_message_that_comes_meanwhile_would_outlive_a_death_and_runs_once",
+        stalls=True,
+    ),
+    Mutant(
         "get: the members are read after each message",
         {"if result.on_ready.ready or time.monotonic() >= ask_at:": "if True:"},
         "test_the_members_are_not_read_again_after_each_message",
