@@ -101,7 +101,7 @@ PATCHES = (
     Patch(CONNECT, "task_consumer.channel.qos", "can_consume", worker.can_consume, worker.disables_prefetch),
     Patch(CONNECT, "connection.transport", "_deliver", transport.deliver, transport.is_virtual),
     Patch(CONNECT, "connection", "drain_events", worker.drain_tasks, worker.blocks_on_redis),
-    Patch(CONNECT, "connection", "drain_events", worker.drain_or_restart, worker.blocks_on_amqp),
+    Patch(CONNECT, "connection.transport", "drain_events", worker.drain_or_restart, worker.blocks_on_amqp),
     Patch(CONNECT, "event_dispatcher.connection", "drain_events", worker.drain_events, worker.blocks_on_events),
 )
 

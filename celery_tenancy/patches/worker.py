@@ -77,12 +77,11 @@ def drain_tasks(original: Original, _consumer: Any, **options: Any) -> None:
         original(**{**options, "timeout": 0.01})
 
 
-def drain_or_restart(original: Original, consumer: Any, **options: Any) -> None:
+def drain_or_restart(original: Original, consumer: Any, connection: Any, **options: Any) -> None:
     """Once a write has found the connection broken, kombu opens a new one unasked, on which nothing is consumed."""
-    connection = consumer.task_consumer.channel.connection
-    if not (connection and connection.connected):
-        raise ConnectionResetError("The connection to the broker is closed.")
-    original(**options)
+    if connection is not consumer.task_consumer.channel.connection:
+        raise ConnectionResetError("The connection to the broker was closed.")
+    original(connection, **options)
 
 
 def drain_events(original: Original, consumer: Any, **options: Any) -> None:

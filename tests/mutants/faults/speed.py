@@ -10,7 +10,7 @@ MUTANTS = [
     Mutant(
         "ahead: nothing is claimed", {"if pace > 2 else 0": "if False else 0"}, "test_many_short_tasks_share_a_call"
     ),
-    Mutant("ahead: a task with one delivery is claimed", {"job.deliveries > 1": "true"}, HARMED),
+    Mutant("ahead: a task with one delivery is claimed", {"return job.deliveries > 1": "return true"}, HARMED),
     Mutant("ahead: a day's quota is spent", {"name == 'month' or period > MINUTE": "false"}, HARMED),
     Mutant("ahead: a cap is filled", {"math.floor(gate.cap / 4) - gate.running": "gate.cap - gate.running"}, HARMED),
     Mutant(
