@@ -61,9 +61,14 @@ class Pool:
         return self.submissions[-1]
 
 
+class _Consumer(SimpleNamespace):
+    # Celery's signals hash their sender.
+    __hash__: Any = object.__hash__
+
+
 def _consumer(app: Any, hostname: str, queues: Iterable[str], pool: Pool) -> Any:
     declaration = extension_of(app).queues.declaration
-    return SimpleNamespace(
+    return _Consumer(
         app=app,
         hostname=hostname,
         pool=pool,

@@ -1,10 +1,12 @@
 """``get()`` on the result of a chain or chord."""
 
+import gc
+
 import pytest
 from celery import chord
 
 from celery_tenancy.patches import waiting
-from tests.harness.processes import PATIENCE
+from tests.harness.processes import PATIENCE, until
 
 
 @pytest.fixture
@@ -12,7 +14,13 @@ def sent_chord(make_fleet, monkeypatch):
     """No worker runs it, and only a message makes ``get()`` ask about its members."""
     monkeypatch.setattr(waiting, "ASK_SECONDS", 10 * PATIENCE)
     fleet = make_fleet()
-    return fleet, chord([fleet.echo.si(number) for number in range(50)], fleet.echo.si("end")).delay()
+    result = chord([fleet.echo.si(number) for number in range(50)], fleet.echo.si("end")).delay()
+    # Celery 5.6 stops listening for a member when the send's own result object is freed.
+    gc.collect()
+    for member in result.parent.results:
+        result.backend.result_consumer.consume_from(member.id)
+    until(lambda: len(fleet.redis.client.pubsub_channels("celery-task-meta-*")) >= 50, "the subscriptions")
+    return fleet, result
 
 
 @pytest.mark.patch("AsyncBackendMixin.wait_for_pending")

@@ -117,6 +117,19 @@ def test_a_free_plan_is_throttled_on_any_broker(production, scheme):
         assert len(fleet.run()) == 50
 
 
+def test_a_receiver_of_task_received_hears_each_task(shop, fleet):
+    heard = []
+
+    # Celery holds it weakly, so it goes with the test.
+    @celery.signals.task_received.connect(weak=True)
+    def hear(request, **_):
+        heard.append(request.id)
+
+    result = shop.deliver.delay("acme", 7)
+    fleet.run()
+    assert (result.get(), heard) == (7, [result.id])
+
+
 def test_a_days_quota_opens_at_midnight(shop):
     with Fleet(shop.app, start=datetime(2031, 5, 1, 23, tzinfo=timezone.utc)) as fleet:
         for _ in range(12):

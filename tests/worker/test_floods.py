@@ -73,9 +73,9 @@ def test_a_newcomers_long_tasks_leave_a_flood_some_slots(make, pool):
 
 
 def test_a_task_that_went_back_is_received_once(make):
-    fleet = make(hears=True)
+    fleet = make()
     flood(fleet, 1000, lambda number: "slow" if number % 200 == 150 else None)
-    fleet.worker(pool="threads", size=1, level="WARNING")
+    fleet.worker(pool="threads", size=1, level="WARNING", hears=True)
     labels_in_the_end(fleet)
     assert Counter(Counter(event.id for event in fleet.history("received")).values()) == {1: 1000}
 
