@@ -62,8 +62,9 @@ class Pool:
 
 
 class _Consumer(SimpleNamespace):
-    # Celery's signals hash their sender.
-    __hash__: Any = object.__hash__
+    def __hash__(self) -> int:  # type: ignore[override]
+        """Celery's signals hash their sender."""
+        return id(self)
 
 
 def _consumer(app: Any, hostname: str, queues: Iterable[str], pool: Pool) -> Any:

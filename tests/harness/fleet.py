@@ -63,6 +63,11 @@ class Fleet:
         if not worker.alive:
             raise RuntimeError(f"The worker exited:\n{worker.log()}")
 
+    def wait_listening(self, *workers):
+        """A worker is ready a moment before it has subscribed to broadcasts."""
+        for name in (worker.hostname for worker in workers):
+            until(lambda name=name: self.app.control.ping([name], timeout=0.5), f"{name} to hear broadcasts")
+
     def wait_active(self, worker):
         """The ids of the tasks that the worker knows have started. It learns that a moment after the start."""
         inspect = self.app.control.inspect([worker.hostname], timeout=10)

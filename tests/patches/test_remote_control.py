@@ -17,7 +17,7 @@ def test_a_broadcast_that_no_worker_hears_still_holds(make_fleet):
 @pytest.mark.patch("Panel.rate_limit")
 def test_a_worker_stores_the_rate_limit_of_a_client_without_the_package(make_fleet):
     fleet = make_fleet(other={"rate_limit": "1/h"})
-    fleet.worker()
+    fleet.wait_listening(fleet.worker())
     run_without_package(
         fleet, f"assert app.control.rate_limit('other', '5/s', reply=True, limit=1, timeout={PATIENCE})"
     )
@@ -31,6 +31,7 @@ def test_a_worker_stores_no_result_for_a_task_that_runs_elsewhere(make_fleet):
     result = fleet.work.delay(gate="never")
     fleet.worker()
     fleet.wait("start")
+    fleet.wait_listening(bystander)
     for command in ("revoke", "terminate"):
         arguments = {"task_id": [result.id], "signal": "SIGTERM"}
         assert fleet.app.control.broadcast(command, arguments, [bystander.hostname], reply=True, timeout=PATIENCE)

@@ -24,7 +24,8 @@ def test_a_worker_that_is_told_to_stop_by_remote_control_signals_its_tasks(make_
 @pytest.mark.patch("consumer.add_task_queue", "consumer.cancel_task_queue")
 def test_a_worker_follows_the_queues_that_it_is_given_and_relieved_of(make_fleet):
     fleet = make_fleet()
-    asked = {"destination": [fleet.worker().hostname], "reply": True, "timeout": PATIENCE}
+    fleet.wait_listening(worker := fleet.worker())
+    asked = {"destination": [worker.hostname], "reply": True, "timeout": PATIENCE}
     assert fleet.app.control.add_consumer("added", **asked)
     fleet.work.apply_async(queue="added").get(PATIENCE)
     assert fleet.app.control.cancel_consumer("celery", **asked)

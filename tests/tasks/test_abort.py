@@ -139,8 +139,7 @@ def test_a_revoked_task_is_not_retried(any_fleet):
 def test_terminate_still_works_and_frees_the_slots(any_fleet, pool):
     fleet = any_fleet(tenancy_tiers={"free": {"concurrency": 1}})
     worker = fleet.worker(pool=pool, size=2)
-    # Terminating is a broadcast, and on gevent Celery begins to listen for those only after it reports ready.
-    until(lambda: fleet.app.control.ping([worker.hostname]), "the worker to answer")
+    fleet.wait_listening(worker)
     result = fleet.work.apply_async(["deaf", 60], tenant="acme")
     fleet.wait("start")
     following = fleet.work.apply_async(["next"], tenant="acme")

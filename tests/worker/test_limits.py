@@ -28,7 +28,7 @@ def test_celerys_rate_limit_holds_across_workers_as_they_join(any_fleet):
 
 def test_control_rate_limit_holds_for_all_workers(any_fleet):
     fleet = any_fleet(other={"rate_limit": "1/h"})
-    fleet.workers(2)
+    fleet.wait_listening(*fleet.workers(2))
     results = [fleet.other.delay(number) for number in range(4)]
     fleet.wait("rate_limited", limit="task:other")
     assert len(fleet.settled()) == 1

@@ -57,8 +57,7 @@ def test_a_waiting_task_gets_its_event_its_signal_and_its_result(make_fleet):
         cancel_in_each_way()
         assert [result.state for result in results.values()][:3] == [states.REVOKED] * 3
         worker = fleet.worker("-E")
-        # A worker is ready a moment before it has subscribed to broadcasts.
-        until(lambda: fleet.app.control.ping([worker.hostname], timeout=0.5), "the worker to hear broadcasts")
+        fleet.wait_listening(worker)
         cancel_in_each_way()
         until(lambda: len(events()) >= len(results), "the events", timeout=20)
         assert sorted((each["tenant"], each["uuid"]) for each in events()) == sorted(
