@@ -69,7 +69,7 @@ def shared_limit():
     shares = Counter(event.tenant for event in shared_run(WEIGHTS, 5000, 18_000).ran)
     report("shared by weights 1:5:20, worst error of a share", "%", worst_share_error(shares, WEIGHTS))
     sides = {
-        f"{count:,} tenants": partial(shared_run, [f"free-{number}" for number in range(count)], 1000, 4000)
+        f"{count:,} tenants": partial(shared_run, [f"free-{number}" for number in range(count)], 5000, 20_000)
         for count in (scaled(10_000), 10)
     }
     compare("a shared limit", {"cpu": "µs of Redis's CPU to start and finish a task"}, sides)

@@ -74,7 +74,7 @@ local function demands_of(sent)
   for _, row in ipairs(sent) do
     local which, _, _, extra = unpack(row)
     local key = extra and extra.key
-    if not (key and key.merges and (seen[key.id] or require('lib.keys').survivor(key))) then
+    if not (key and key.merges and (seen[key.id] or require('lib.survivors').find(key))) then
       demands[#demands + 1] = { which, 1 }
     end
     if key and key.merges then seen[key.id] = true end
@@ -104,7 +104,7 @@ end
 local function file(number, job, lane, message, revoked)
   local jobs, extra = require('lib.jobs'), job.extra
   if extra.key and not (extra.follows or revoked) then
-    local survivor, its_number = require('lib.keys').survivor(extra.key)
+    local survivor, its_number = require('lib.survivors').find(extra.key)
     if survivor then
       require('lib.keys').merge(its_number, survivor, job, lane, message)
       return survivor

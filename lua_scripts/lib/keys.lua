@@ -13,23 +13,13 @@
 --   holds         a final failure holds the key, and is then `held`
 local records, store = require('lib.records'), require('lib.store')
 local lanes, jobs = require('lib.lanes'), require('lib.jobs')
+local has_started = require('lib.survivors').has_started
 
 local call, work = redis.call, records.work
 local keys, UNMARKED = {}, 20
 
 local function order_key(id)
   return records.prefix .. 'key:' .. id:sub(1, UNMARKED)
-end
-
-local function has_started(job)
-  return job.worker or job.extra.redelivered or job.extra.retry
-end
-
--- The job that a send with this key would be a duplicate of, and its number.
-function keys.survivor(key)
-  local number = key.merges and records.read(work, 'k' .. key.id)
-  local job = number and jobs.find(number)
-  if job and not job.extra.revoked and (key.merges == 'end' or not has_started(job)) then return job, number end
 end
 
 function keys.unblock(number, job)

@@ -134,7 +134,7 @@ KEYS = [
     ),
     Mutant(
         "keys: a large group's duplicates spend the guard",
-        {"= keys.survivor(key) and key.id or nil": "= keys.survivor(key) and nil"},
+        {"= survivors.find(key) and key.id or nil": "= survivors.find(key) and nil"},
         "test_a_duplicate_spends_no_guard",
     ),
     Mutant(
