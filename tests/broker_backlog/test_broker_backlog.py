@@ -324,7 +324,7 @@ def break_connection(project):
     signals.task_received.connect(on_received, weak=False)
 
 
-@pytest.mark.patch("connection.transport.drain_events")
+@pytest.mark.patch("connection.transport.drain_events", case="classic")
 def test_gevent_consumes_again_after_a_write_found_the_connection_broken(any_fleet, backlog):
     if "broker_url" not in backlog:
         pytest.skip("Only AMQP's client reconnects unasked.")
