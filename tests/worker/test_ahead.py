@@ -270,3 +270,15 @@ def test_long_tasks_that_pass_for_short_do_not_take_the_pool(make, is_enabled, t
         short = [claim for claim in claims if claim.label != "long"]
     # A quarter of the pool, and one more before those two start to pay.
     assert 1 <= len(long) <= 3
+
+
+def test_a_tenant_of_tiny_tasks_that_is_just_behind_does_not_get_every_free_slot(make):
+    fleet = make()
+    for tenant in ("free-1", "free-2"):
+        send(fleet.short, 20, tenant)
+    worker = ScriptWorker(fleet.app)
+    first, second = worker.claim(2)
+    worker.settle(first, seconds=SHORT / 10)
+    skip_ahead(worker.store, 3 * SHORT)
+    worker.settle(second, seconds=SHORT / 10)
+    assert Counter(claim.tenant for claim in worker.claim(8)) == {"free-1": 4, "free-2": 4}

@@ -42,7 +42,11 @@ MUTANTS = [
         stalls=True,
     ),
     Mutant("ahead: one tenant may fill the pool", {"running.count(early.tenant) < early.width": "True"}, POOL),
-    Mutant("ahead: a tiny task counts for nothing in advance", {"LEAST_ADVANCE = 5": "LEAST_ADVANCE = 0"}, POOL),
+    Mutant(
+        "ahead: a tiny task counts for nothing in advance",
+        {"LEAST_ADVANCE = 5": "LEAST_ADVANCE = 0"},
+        "test_a_tenant_of_tiny_tasks_that_is_just_behind_does_not_get_every_free_slot",
+    ),
     Mutant(
         "ahead: one tenant may fill a thread pool from its queue",
         {"range(early.width - running.count(early.tenant))": "range(1000)"},
